@@ -1,0 +1,55 @@
+"""Reading the settings file, with errors that name the key and the fix."""
+
+import difflib
+import tomllib
+from pathlib import Path
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from sctnode.config.errors import SettingsError
+from sctnode.config.settings import Settings, Table
+
+MAX_TEXT_BYTES = 1_000_000
+
+
+def read_text(path: Path) -> str:
+    """The content of a settings file or a table."""
+    try:
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise SettingsError(f"{path} is over the limit of {MAX_TEXT_BYTES} bytes")
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise SettingsError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise SettingsError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+
+
+def load_settings(path: Path) -> Settings:
+    try:
+        document = tomllib.loads(read_text(path))
+        return Settings.model_validate(document, context={"folder": path.absolute().parent})
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise SettingsError(f"{path} is not valid TOML: {error}") from error
+    except ValidationError as error:
+        raise SettingsError(f"{path}: {'; '.join(map(_explain, error.errors()))}") from error
+
+
+def _explain(error: ErrorDetails) -> str:
+    key = "".join(f"[{p + 1}]" if isinstance(p, int) else f".{p}" for p in error["loc"]).lstrip(".")
+    message = error["msg"].removeprefix("Value error, ")
+    match error["type"]:
+        case "missing":
+            return f"{key} is missing, add it"
+        case "extra_forbidden":
+            known = {name for table in Table.__subclasses__() for name in table.model_fields}
+            typed = str(error["loc"][-1])
+            if typed in known:
+                return f"{key} belongs in another table, move it"
+            close = difflib.get_close_matches(typed.lower(), known, n=1)
+            return f"{key} is unknown, " + (f"did you mean {close[0]}?" if close else "remove it")
+        case "list_type":
+            return f"{key} is a list, write [[{key}]] above each entry"
+        case "model_type":
+            return f"{key} must be a table of keys and values"
+    return f"{key} = {error['input']!r}: {message[0].lower()}{message[1:]}" if key else message
