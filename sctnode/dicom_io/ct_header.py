@@ -1,0 +1,137 @@
+"""The attributes that all slices of a synthetic CT share. docs/dicom-output.md lists them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+
+import pydicom
+from pydicom import Dataset
+
+from sctnode.config.settings import Identity
+from sctnode.dicom_io.stacks import Stack
+from sctnode.dicom_io.writing import decimals, derived_uid
+
+PRIVATE_GROUP = 0x0071
+PRIVATE_CREATOR = "SCTNODE CALIBRATION 1"  # the number is the block's format version
+SERIES_NUMBER_OFFSET = 9000
+
+# Only what is listed is taken from the MR, so that no MR attribute is left over.
+_REQUIRED_FROM_MR = """
+    PatientName PatientID PatientBirthDate PatientSex PatientPosition PositionReferenceIndicator
+    StudyInstanceUID StudyDate StudyTime StudyID AccessionNumber ReferringPhysicianName
+    FrameOfReferenceUID
+"""
+_OPTIONAL_FROM_MR = """
+    SpecificCharacterSet TimezoneOffsetFromUTC IssuerOfPatientID PatientAge
+    StudyDescription DeidentificationMethod SeriesDate SeriesTime
+"""
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """How the CT was made, and how its HU become stopping power."""
+
+    sequence: str
+    accepted_checks: Sequence[str]
+    model_sha256: str
+    curve_name: str
+    curve_sha256: str
+    curve_hu: Sequence[float]
+    curve_spr: Sequence[float]
+
+
+def ct_header(source: Stack, identity: Identity, provenance: Provenance) -> Dataset:
+    mr = pydicom.dcmread(source.first.path, stop_before_pixels=True)
+    ct = Dataset()
+    _copy_patient_and_study(ct, mr, source.fingerprint)
+    ct.SeriesNumber = SERIES_NUMBER_OFFSET + int(source.first.number("SeriesNumber")) % 10**9
+    _describe_ct(ct, identity, provenance)
+    _refer_to_source(ct, source)
+    return ct
+
+
+def anonymous_ct_header(content_hash: str, identity: Identity, provenance: Provenance) -> Dataset:
+    """For a volume that came with no DICOM header, and so belongs to no known patient."""
+    ct = Dataset()
+    _copy_patient_and_study(ct, Dataset(), content_hash)
+    ct.PatientName, ct.PatientID = "Unidentified^Volume", f"VOLUME-{content_hash[:12]}"
+    ct.SeriesNumber = SERIES_NUMBER_OFFSET
+    _describe_ct(ct, identity, provenance)
+    return ct
+
+
+def _copy_patient_and_study(ct: Dataset, mr: Dataset, scan_hash: str) -> None:
+    for keyword in _REQUIRED_FROM_MR.split():
+        setattr(ct, keyword, None)
+    for keyword in (_REQUIRED_FROM_MR + _OPTIONAL_FROM_MR).split():
+        if mr.get(keyword):
+            ct.add(mr[keyword])
+    for keyword in "StudyInstanceUID", "FrameOfReferenceUID":  # a CT is invalid without them
+        setattr(ct, keyword, ct.get(keyword) or derived_uid(keyword, scan_hash))
+    if "DeidentificationMethod" in ct and mr.get("PatientIdentityRemoved"):
+        ct.PatientIdentityRemoved = mr.PatientIdentityRemoved
+    # Dated by the scan and not by the clock, so that converting again gives the same bytes.
+    ct.ContentDate = ct.get("SeriesDate", ct.StudyDate)
+    ct.ContentTime = ct.get("SeriesTime", ct.StudyTime)
+
+
+def _describe_ct(ct: Dataset, identity: Identity, provenance: Provenance) -> None:
+    ct.SOPClassUID = pydicom.uid.CTImageStorage
+    ct.Modality = "CT"
+    ct.ImageType = ["DERIVED", "SECONDARY", "AXIAL"]
+    ct.SyntheticData = "YES"
+    # The warning comes first, as planning systems cut long descriptions short.
+    ct.SeriesDescription = f"NOT COMMISSIONED synthetic CT from {provenance.sequence}"
+    ct.DerivationDescription = "Synthetic CT, computed from MR by a neural network."
+    if provenance.accepted_checks:
+        ct.DerivationDescription += f" Accepted findings: {', '.join(provenance.accepted_checks)}."
+    ct.BodyPartExamined = "HEAD"
+    ct.AcquisitionNumber = None
+    ct.RescaleIntercept, ct.RescaleSlope, ct.RescaleType = "0", "1", "HU"
+    ct.WindowCenter, ct.WindowWidth = "300", "2000"
+
+    ct.Manufacturer = identity.manufacturer
+    ct.ManufacturerModelName = identity.model
+    ct.StationName = identity.station
+    ct.ProtocolName = identity.protocol
+    ct.KVP = decimals(identity.kvp)
+    ct.ConvolutionKernel = identity.kernel
+
+    equipment = Dataset()
+    equipment.PurposeOfReferenceCodeSequence = [_dcm_code("109100", "Synthesizing Equipment")]
+    equipment.Manufacturer = equipment.ManufacturerModelName = "sctnode"
+    equipment.SoftwareVersions = version("sctnode")
+    ct.ContributingEquipmentSequence = [equipment]
+    _add_calibration(ct, provenance)
+
+
+def _add_calibration(ct: Dataset, provenance: Provenance) -> None:
+    # Not a Real World Value Mapping: readers would then return stopping power in place of HU.
+    block = ct.private_block(PRIVATE_GROUP, PRIVATE_CREATOR, create=True)
+    block.add_new(0x01, "LO", provenance.curve_name)
+    block.add_new(0x02, "LO", provenance.curve_sha256)
+    block.add_new(0x03, "DS", decimals(*provenance.curve_hu))
+    block.add_new(0x04, "DS", decimals(*provenance.curve_spr))
+    block.add_new(0x05, "LO", provenance.model_sha256)
+    ct.ImageComments = (
+        f"Synthetic CT, NOT COMMISSIONED. Use the stopping-power curve {provenance.curve_name} "
+        f"(SHA-256 {provenance.curve_sha256[:12]}). Model SHA-256 {provenance.model_sha256[:12]}."
+    )
+
+
+def _refer_to_source(ct: Dataset, source: Stack) -> None:
+    ct.SourceImageSequence = []
+    for instance_uid in dict.fromkeys(frame.text("SOPInstanceUID") for frame in source.frames):
+        reference = Dataset()
+        reference.ReferencedSOPClassUID = source.first.text("SOPClassUID")
+        reference.ReferencedSOPInstanceUID = instance_uid
+        reference.PurposeOfReferenceCodeSequence = [
+            _dcm_code("121322", "Source image for image processing operation")
+        ]
+        ct.SourceImageSequence.append(reference)
+
+
+def _dcm_code(value: str, meaning: str) -> Dataset:
+    code = Dataset()
+    code.CodeValue, code.CodingSchemeDesignator, code.CodeMeaning = value, "DCM", meaning
+    return code

@@ -1,0 +1,192 @@
+"""Frames sorted into true stacks: one series, one plane, one contrast, one time point."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pydicom
+import SimpleITK as sitk
+from numpy.typing import NDArray
+
+from sctnode.config.errors import SctError
+from sctnode.dicom_io.frames import MR_IMAGE_CLASSES, Frame
+from sctnode.dicom_io.volumes import require_sane_size
+
+SAME_COSINE = 1e-3  # moves the edge of a head by 0.1 mm
+_SPLIT_BY_TEXT = (
+    "StudyInstanceUID",
+    "SeriesInstanceUID",
+    "SOPClassUID",
+    "ImageType",
+    "ComplexImageComponent",
+    "TemporalPositionIdentifier",
+    "Rows",
+    "Columns",
+)
+_SPLIT_BY_NUMBER = {"EchoTime": 1, "InversionTime": 0, "DiffusionBValue": 0, "PixelSpacing": 3}
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Frames in rising order along their normal. Only the checks know if they form a volume."""
+
+    frames: tuple[Frame, ...]
+
+    @property
+    def first(self) -> Frame:
+        return self.frames[0]
+
+    @cached_property
+    def has_geometry(self) -> bool:
+        return all(map(_has_geometry, self.frames))
+
+    @cached_property
+    def axes(self) -> NDArray[np.float64]:
+        """The directions of rising column, row and slice index, as matrix columns."""
+        row, column = np.reshape(self.first.numbers("ImageOrientationPatient"), (2, 3))
+        axes = np.column_stack([row, column, np.cross(row, column)])
+        return np.asarray(axes / np.linalg.norm(axes, axis=0))
+
+    @cached_property
+    def offsets_mm(self) -> NDArray[np.float64]:
+        """Each frame's position from the first, along the stack's own axes."""
+        positions = np.array([frame.numbers("ImagePositionPatient") for frame in self.frames])
+        return np.asarray((positions - positions[0]) @ self.axes)
+
+    @property
+    def spacing_mm(self) -> tuple[float, float, float]:
+        between_rows, between_columns = self.first.numbers("PixelSpacing")
+        between_slices = float(self.offsets_mm[-1, 2]) / max(len(self.frames) - 1, 1)
+        thickness = abs(self.first.number("SliceThickness")) or 1.0
+        return between_columns, between_rows, between_slices or thickness
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for two stacks that are made of the same images."""
+        names = [(frame.text("SOPInstanceUID"), frame.index) for frame in self.frames]
+        return hashlib.sha256(repr(names).encode()).hexdigest()
+
+    def read_image(self) -> sitk.Image:
+        size = int(self.first.number("Columns")), int(self.first.number("Rows")), len(self.frames)
+        require_sane_size(size, self.spacing_mm)
+        voxels = np.empty(size[::-1], np.float32)
+        slice_of = {(frame.path, frame.index): k for k, frame in enumerate(self.frames)}
+        for path, frames in _group(self.frames, lambda frame: frame.path).items():
+            pixels = _read_pixels(path)
+            for frame in frames:
+                slope = frame.number("RescaleSlope") or 1.0
+                rescaled = pixels[frame.index] * slope + frame.number("RescaleIntercept")
+                voxels[slice_of[path, frame.index]] = rescaled
+        if self.first.text("PhotometricInterpretation") == "MONOCHROME1":
+            np.subtract(voxels.max(), voxels, out=voxels)
+        image = sitk.GetImageFromArray(voxels)
+        image.SetOrigin(self.first.numbers("ImagePositionPatient"))
+        image.SetSpacing(self.spacing_mm)
+        image.SetDirection(self.axes.ravel().tolist())
+        return image
+
+
+def sort_into_stacks(frames: Iterable[Frame]) -> list[Stack]:
+    stacks = []
+    for alike in _group(frames, _stack_key).values():
+        if not all(map(_has_geometry, alike)):
+            stacks.append(Stack(tuple(alike)))
+            continue
+        for parallel in _by_orientation(alike):
+            stacks += map(_sorted_by_position, _by_repeat(_without_copies(parallel)))
+    return sorted(stacks, key=lambda s: (s.first.number("SeriesNumber"), _stack_key(s.first)))
+
+
+def _group(frames: Iterable[Frame], key: Callable[[Frame], Hashable]) -> dict[Any, list[Frame]]:
+    groups = defaultdict(list)
+    for frame in frames:
+        groups[key(frame)].append(frame)
+    return groups
+
+
+def _stack_key(frame: Frame) -> tuple[object, ...]:
+    numbers = (
+        tuple(round(number, digits) for number in frame.numbers(keyword))
+        for keyword, digits in _SPLIT_BY_NUMBER.items()
+    )
+    return *map(frame.text, _SPLIT_BY_TEXT), *numbers, _has_geometry(frame)
+
+
+def _has_geometry(frame: Frame) -> bool:
+    position, cosines, spacing = (
+        frame.numbers(keyword)
+        for keyword in ("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing")
+    )
+    if (len(position), len(cosines), len(spacing)) != (3, 6, 2):
+        return False
+    axes = np.reshape(cosines, (2, 3))
+    return bool(
+        frame.text("SOPClassUID") in MR_IMAGE_CLASSES
+        and min(spacing) > 0
+        and np.abs(axes @ axes.T - np.eye(2)).max() < 5 * SAME_COSINE
+    )
+
+
+def _by_orientation(frames: list[Frame]) -> Iterable[list[Frame]]:
+    cosines = np.array([frame.numbers("ImageOrientationPatient") for frame in frames])
+    left = np.arange(len(frames))
+    while left.size:
+        parallel = np.abs(cosines[left] - cosines[left[0]]).max(axis=1) <= SAME_COSINE
+        yield [frames[index] for index in left[parallel]]
+        left = left[~parallel]
+
+
+def _without_copies(frames: list[Frame]) -> list[Frame]:
+    """Drop an image that is there twice. Two different images with one UID both stay."""
+    by_name = _group(frames, lambda frame: (frame.text("SOPInstanceUID"), frame.index))
+    pixel_hash = cache(_pixel_hash)
+
+    def content(frame: Frame) -> Hashable:
+        header = {k: v for k, v in frame.attributes.items() if k != "TransferSyntaxUID"}
+        return frozenset(header.items()), pixel_hash(frame.path)
+
+    return [
+        copies[0]
+        for namesakes in by_name.values()
+        for copies in (_group(namesakes, content).values() if namesakes[1:] else [namesakes])
+    ]
+
+
+def _pixel_hash(path: Path) -> bytes | None:
+    try:
+        return hashlib.sha256(_read_pixels(path).astype(np.float32).tobytes()).digest()
+    except SctError:
+        return None
+
+
+def _by_repeat(frames: list[Frame]) -> list[list[Frame]]:
+    """Split a series that scans the same slices several times."""
+    repeats = list(_group(frames, lambda frame: frame.text("AcquisitionNumber")).values())
+    places = {frozenset(frame.numbers("ImagePositionPatient") for frame in r) for r in repeats}
+    return repeats if len(places) == 1 else [frames]
+
+
+def _sorted_by_position(frames: list[Frame]) -> Stack:
+    order = np.argsort(Stack(tuple(frames)).offsets_mm[:, 2], kind="stable")
+    return Stack(tuple(frames[index] for index in order))
+
+
+def _read_pixels(path: Path) -> NDArray[Any]:
+    """A file's stored values as [frame, row, column]."""
+    try:
+        dataset = pydicom.dcmread(path)
+        frames = int(dataset.get("NumberOfFrames") or 1)
+        require_sane_size((dataset.Columns, dataset.Rows, frames), (0, 0, 0))
+        return dataset.pixel_array.reshape(frames, dataset.Rows, dataset.Columns)
+    except SctError:
+        raise
+    except Exception as error:  # a decoder meets damage with any kind of error
+        raise SctError(
+            f"the pixels of {path.name} are truncated, damaged or in an unsupported compression; "
+            "export the series again"
+        ) from error

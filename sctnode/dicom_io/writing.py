@@ -1,0 +1,70 @@
+"""What writing any image series takes: slices from a volume, and UIDs from content."""
+
+import hashlib
+import io
+import uuid
+from pathlib import Path
+
+import numpy as np
+import pydicom
+import SimpleITK as sitk
+from pydicom import Dataset, FileMetaDataset
+from pydicom.uid import UID
+from pydicom.valuerep import format_number_as_ds
+
+
+def derived_uid(*content: bytes | str) -> UID:
+    """A UUID-based UID (PS3.5 B.2) that is the same for the same content, and for no other."""
+    digest = hashlib.sha256()
+    for part in content:
+        digest.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
+    return UID(f"2.25.{uuid.uuid5(uuid.NAMESPACE_OID, digest.hexdigest()).int}")
+
+
+def decimals(*numbers: float) -> list[str]:
+    """Decimal strings within DICOM's 16 characters, whole numbers without a point."""
+    return [format_number_as_ds(round(float(n), 8) + 0.0).removesuffix(".0") for n in numbers]
+
+
+def write_series(header: Dataset, image: sitk.Image, folder: Path, transfer_syntax: UID) -> UID:
+    """Write a 16-bit image as one file a slice, each with `header`. Return the series UID."""
+    voxels = sitk.GetArrayViewFromImage(image)
+    _describe_pixels(header, image)
+    series_uid = derived_uid(
+        _encoded(header, pydicom.uid.ExplicitVRLittleEndian),
+        repr((image.GetOrigin(), image.GetSize())),
+        voxels.tobytes(),
+    )
+    header.SeriesInstanceUID = series_uid
+    # Read back, the header's elements stay raw bytes and are not encoded again for each slice.
+    instance = pydicom.dcmread(io.BytesIO(_encoded(header, transfer_syntax)))
+    for index in range(image.GetDepth()):
+        position_mm = np.round(image.TransformIndexToPhysicalPoint((0, 0, index)), 5)
+        instance.SOPInstanceUID = derived_uid(series_uid, str(index))
+        instance.file_meta.MediaStorageSOPInstanceUID = instance.SOPInstanceUID
+        instance.InstanceNumber = index + 1
+        instance.ImagePositionPatient = decimals(*position_mm)
+        instance.SliceLocation = decimals(position_mm @ image.GetDirection()[2::3])
+        instance.add_new("PixelData", "OW", voxels[index].tobytes())
+        instance.save_as(folder / f"{header.Modality}{index + 1:04d}.dcm")
+    return series_uid
+
+
+def _describe_pixels(header: Dataset, image: sitk.Image) -> None:
+    between_columns, between_rows, between_slices = image.GetSpacing()
+    header.Columns, header.Rows, _ = image.GetSize()
+    header.PixelSpacing = decimals(between_rows, between_columns)
+    header.SliceThickness = decimals(between_slices)
+    header.ImageOrientationPatient = decimals(*np.reshape(image.GetDirection(), (3, 3)).T[:2].flat)
+    header.SamplesPerPixel = 1
+    header.PhotometricInterpretation = "MONOCHROME2"
+    header.BitsAllocated, header.BitsStored, header.HighBit = 16, 16, 15
+    header.PixelRepresentation = {sitk.sitkUInt16: 0, sitk.sitkInt16: 1}[image.GetPixelID()]
+
+
+def _encoded(header: Dataset, transfer_syntax: UID) -> bytes:
+    header.file_meta = FileMetaDataset()
+    header.file_meta.TransferSyntaxUID = transfer_syntax
+    header.file_meta.MediaStorageSOPInstanceUID = derived_uid("set for each slice")
+    header.save_as(buffer := io.BytesIO(), enforce_file_format=True)
+    return buffer.getvalue()
