@@ -1,0 +1,1 @@
+"""From MR stacks to a synthetic CT. No network, no database."""

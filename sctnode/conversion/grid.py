@@ -1,0 +1,98 @@
+"""Voxel grids in patient coordinates: the network's, and the planning system's."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import SimpleITK as sitk
+from numpy.typing import ArrayLike, NDArray
+
+from sctnode.config.errors import SctError
+
+AIR_HU = -1000
+PATIENT_AXES = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0, 1.0)
+
+
+def image_like(voxels: NDArray[Any], reference: sitk.Image) -> sitk.Image:
+    image = sitk.GetImageFromArray(voxels)
+    image.CopyInformation(reference)
+    return image
+
+
+def extent_mm(image: sitk.Image) -> NDArray[np.float64]:
+    return np.asarray(np.multiply(image.GetSize(), image.GetSpacing()))
+
+
+def _steps_mm(image: sitk.Image) -> NDArray[np.float64]:
+    """The move in patient coordinates for one step of each index, as matrix rows."""
+    return np.asarray((np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing()).T)
+
+
+def points_mm(image: sitk.Image, indices: ArrayLike) -> NDArray[np.float64]:
+    """Patient coordinates of [..., (x, y, z)] voxel indices."""
+    return np.asarray(np.asarray(indices) @ _steps_mm(image) + image.GetOrigin())
+
+
+def indices_xyz(image: sitk.Image, points: NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.asarray((points - image.GetOrigin()) @ np.linalg.inv(_steps_mm(image)))
+
+
+def corners_mm(image: sitk.Image) -> NDArray[np.float64]:
+    """The centres of the eight corner voxels."""
+    return points_mm(image, list(itertools.product(*((0, n - 1) for n in image.GetSize()))))
+
+
+def grid_around(
+    points: NDArray[np.float64],
+    anchor_mm: tuple[float, ...],
+    spacing_mm: ArrayLike,
+    direction: tuple[float, ...] = PATIENT_AXES,
+) -> sitk.Image:
+    """The smallest empty image that spans the points and has a voxel centre at the anchor.
+
+    Anchoring at a voxel of the source spares an aligned image the blur of interpolation.
+    """
+    lattice = sitk.Image(1, 1, 1, sitk.sitkUInt8)
+    lattice.SetOrigin(anchor_mm)
+    lattice.SetSpacing(np.broadcast_to(spacing_mm, 3).tolist())
+    lattice.SetDirection(direction)
+    indices = indices_xyz(lattice, points).round(3)
+    first, last = np.floor(indices.min(axis=0)), np.ceil(indices.max(axis=0))
+    grid: sitk.Image = sitk.ConstantPad(lattice, (0, 0, 0), (last - first).astype(int).tolist())
+    grid.SetOrigin(points_mm(lattice, first).tolist())
+    return grid
+
+
+def resample(image: sitk.Image, grid: sitk.Image, outside: float | None = None) -> sitk.Image:
+    """Interpolate linearly. Beyond the image lies `outside`, or else its nearest voxel."""
+    return sitk.Resample(
+        image,
+        grid,
+        interpolator=sitk.sitkLinear,
+        defaultPixelValue=outside or 0.0,
+        useNearestNeighborExtrapolator=outside is None,
+    )
+
+
+def bin_voxels(image: sitk.Image, up_to_mm: float) -> sitk.Image:
+    """Average whole voxels together, as far as they stay within `up_to_mm`."""
+    factors = np.clip(up_to_mm // np.array(image.GetSpacing()), 1, image.GetSize()).astype(int)
+    if (short := -np.array(image.GetSize()) % factors).any():  # or the last slices are dropped
+        image = sitk.ZeroFluxNeumannPad(image, (0, 0, 0), short.tolist())
+    if factors.max() > 1:
+        image = sitk.BinShrink(image, factors.tolist())
+    return image
+
+
+def planning_ct(sct: sitk.Image, mr: sitk.Image, voxel_mm: float, margin_mm: float) -> sitk.Image:
+    """The sCT on an axial grid of cubic voxels, with a margin of air on every side."""
+    # Where the scanner saw nothing, the network's guess is not passed off as anatomy.
+    scanned = resample(image_like(np.ones(mr.GetSize()[::-1], np.uint8), mr), sct, outside=0)
+    sct = sitk.Mask(sct, scanned, AIR_HU)
+    not_air = sitk.GetArrayViewFromImage(sct) > AIR_HU
+    if not not_air.any():
+        raise SctError("the network finds no tissue in the MR")
+    spans = [np.flatnonzero(not_air.any(axis=others)) for others in ((0, 1), (0, 2), (1, 2))]
+    box = points_mm(sct, list(itertools.product(*(span[[0, -1]] for span in spans))))
+    padded = np.stack([box.min(axis=0) - margin_mm, box.max(axis=0) + margin_mm])
+    return resample(sct, grid_around(padded, sct.GetOrigin(), voxel_mm), outside=AIR_HU)

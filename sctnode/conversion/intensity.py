@@ -1,0 +1,30 @@
+"""One intensity scale for every MR, in training and in use."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sctnode.config.errors import SctError
+
+BRIGHTEST = 6.0  # times the mean of tissue
+TISSUE_THRESHOLD = 0.3  # below this lie air, bone and noise
+_SAMPLES = 500_000
+
+
+def normalise(mr: NDArray[np.generic]) -> NDArray[np.float32]:
+    """Scale so that air is near 0 and tissue averages 1, however much air is in view."""
+    # Resampling tools pad with NaN where they had no data.
+    values = mr.astype(np.float32)
+    finite = np.isfinite(values)
+    sample = values[finite]
+    sample = sample[:: sample.size // _SAMPLES | 1]
+    darkest, brightest = np.percentile(sample, [1, 99.9]) if sample.size else (0, 0)
+    if brightest <= darkest:
+        raise SctError("the MR is blank: its voxels have one value")
+    sample = np.minimum(sample, brightest) - darkest
+    tissue_mean = sample[sample > 0.1 * (brightest - darkest)].mean()
+    for _ in range(5):
+        tissue_mean = sample[sample > TISSUE_THRESHOLD * tissue_mean].mean()
+    values -= darkest
+    values /= tissue_mean
+    values[~finite] = 0
+    return values.clip(0, BRIGHTEST, out=values)

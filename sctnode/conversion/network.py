@@ -1,0 +1,108 @@
+"""The network: a 2D residual U-Net from one MR slice to HU, for any plane and sequence."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+WIDTHS = (32, 64, 96, 128, 160)
+NOMINAL_HU = (-1000.0, 30.0, 1000.0)  # air, soft tissue, bone
+RESIDUAL_SCALE_HU = 500.0
+
+
+class NormedConv(nn.Module):
+    """A convolution with batch normalisation."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, (kernel - 1) // 2, bias=False)
+        self.norm: nn.Module = nn.BatchNorm2d(outputs)
+
+    def forward(self, features: Tensor) -> Tensor:
+        result: Tensor = self.norm(self.conv(features))
+        return result
+
+    def fold(self) -> None:
+        """Move the normalisation into the weights, which saves a pass over memory."""
+        if isinstance(self.norm, nn.BatchNorm2d):
+            self.conv, self.norm = fuse_conv_bn_eval(self.conv, self.norm), nn.Identity()
+
+
+class ResidualBlock(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.first = NormedConv(width, width)
+        self.second = NormedConv(width, width)
+
+    def forward(self, features: Tensor) -> Tensor:
+        result: Tensor = self.second(self.first(features).relu_())
+        return result.add_(features).relu_()
+
+
+class SliceNet(nn.Module):
+    """Takes [slice, 1, row, column] of normalised MR at 1 mm, of any size.
+
+    All features are at half resolution or less, which makes it fast on a CPU. The head
+    predicts four pixels at once to restore the full resolution.
+    """
+
+    def __init__(self, widths: Sequence[int] = WIDTHS) -> None:
+        super().__init__()
+        self.widths = tuple(widths)
+        self.down = nn.ModuleList(
+            nn.Sequential(
+                NormedConv(inputs, outputs, kernel=6 if inputs == 1 else 3, stride=2),
+                nn.ReLU(inplace=True),
+                ResidualBlock(outputs),
+            )
+            for inputs, outputs in pairwise((1, *widths))
+        )
+        upwards = list(pairwise(reversed(widths)))
+        self.narrow = nn.ModuleList(NormedConv(wide, slim, kernel=1) for wide, slim in upwards)
+        self.up = nn.ModuleList(ResidualBlock(slim) for _, slim in upwards)
+        self.head = nn.Conv2d(widths[0], (len(NOMINAL_HU) + 1) * 4, 3, padding=1)
+
+    def forward(self, mr: Tensor) -> tuple[Tensor, Tensor]:
+        """Return HU, and the logits of air, soft tissue and bone."""
+        rows, columns = mr.shape[-2:]
+        # The logarithm spreads out the dark end, where bone, air and CSF must be told apart.
+        features = functional.pad(torch.log1p(2 * mr), (0, columns % 2, 0, rows % 2))
+        skips = []
+        for down in self.down:
+            features = down(features.contiguous(memory_format=torch.channels_last))
+            skips.append(features)
+        for narrow, up, skip in zip(self.narrow, self.up, reversed(skips[:-1]), strict=True):
+            features = functional.interpolate(narrow(features), scale_factor=2.0)
+            features = up(features[..., : skip.shape[-2], : skip.shape[-1]] + skip)
+        # HU are summed in float32: bfloat16 would round bone to steps of 8.
+        head = self.head(features).to(torch.float32, memory_format=torch.contiguous_format)
+        logits, residual = functional.pixel_shuffle(head, 2)[..., :rows, :columns].split(3, dim=1)
+        nominal = logits.new_tensor(NOMINAL_HU).view(1, -1, 1, 1)
+        shares = logits.softmax(dim=1)
+        return (shares * nominal).sum(dim=1, keepdim=True) + RESIDUAL_SCALE_HU * residual, logits
+
+    def channels_last(self) -> Self:
+        """The memory layout that convolutions run fastest on."""
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return self
+
+    def fold_normalisation(self) -> None:
+        """Prepare for inference. The network cannot be trained afterwards."""
+        for module in list(self.eval().modules()):
+            if isinstance(module, NormedConv):
+                module.fold()
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware computes bfloat16 itself. Emulating it is slower than float32."""
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
