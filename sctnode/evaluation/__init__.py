@@ -1,0 +1,1 @@
+"""How far a synthetic CT is from a real one."""

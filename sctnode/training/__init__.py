@@ -1,0 +1,1 @@
+"""Pairs, simulation, augmentation and the trainer."""
