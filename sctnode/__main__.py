@@ -1,0 +1,3 @@
+from sctnode.cli.main import main
+
+main()

@@ -1,0 +1,93 @@
+"""A whole clinic on loopback: a PACS pushes a head to a node, which sends to a planning system."""
+
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import SimpleITK as sitk
+from pydicom.uid import CTImageStorage, ImplicitVRLittleEndian
+from pynetdicom import AE, evt
+
+from sctnode.cli import output
+from sctnode.config.errors import HeldError, SctError
+from sctnode.config.settings import Destination, NodeSettings, Settings, Source
+from sctnode.dicom_io.frames import read_headers
+from sctnode.dicom_io.stacks import sort_into_stacks
+from sctnode.dicom_io.staging import staged
+from sctnode.evaluation.picture import save_picture
+from sctnode.node.sender import send
+from sctnode.node.service import POLL_SECONDS, running_node
+from sctnode.node.states import State
+from sctnode.node.store import Store
+from sctnode.node.transport import NO_DELAY
+from sctnode.training.demo_head import simulated_head, write_mr_series
+
+LOOPBACK = "127.0.0.1"
+
+
+def run_demo(mr_folder: Path | None, folder: Path | None) -> None:
+    folder = folder or Path("sctnode-demo", time.strftime("%Y%m%d-%H%M%S"))
+    output.require_unused(folder)
+    with tempfile.TemporaryDirectory() as scratch, staged(folder) as draft:
+        if mr_folder is None:
+            print("Simulating a T1 scan of a head.")
+            write_mr_series(simulated_head(), mr_folder := Path(scratch, "mr"))
+        frames = read_headers([mr_folder]).frames
+        if (studies := len({frame.text("StudyInstanceUID") for frame in frames})) != 1:
+            raise SctError(f"{mr_folder} holds {studies} DICOM studies; expected one")
+        files = list(dict.fromkeys(frame.path for frame in frames))
+
+        with _planning_system(draft / "ct") as tps:
+            node = NodeSettings(
+                ae_title="SCT", port=free_port(), data_dir=Path(scratch, "node"), quiet_seconds=1
+            )
+            settings = Settings(node=node, sources=[Source(ae_title="PACS")], destinations=[tps])
+            with running_node(settings) as store, output.progress("Converting"):
+                print(f"Pushing {len(files)} MR file(s) to a node on port {node.port}.")
+                send(files, "PACS", Destination(ae_title="SCT", host=LOOPBACK, port=node.port))
+                fingerprint = _wait_for_delivery(store)
+
+        mr = next(stack for stack in sort_into_stacks(frames) if stack.fingerprint == fingerprint)
+        ct = sitk.ReadImage(sitk.ImageSeriesReader.GetGDCMSeriesFileNames(str(draft / "ct")))
+        save_picture(mr.read_image(), ct, draft / "picture.png")
+    print(f"The planning system on port {tps.port} received {ct.GetDepth()} CT slices.")
+    print(f"CT:      {folder / 'ct'}\nPicture: {folder / 'picture.png'}")
+
+
+def free_port() -> int:
+    with socket.create_server((LOOPBACK, 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+@contextmanager
+def _planning_system(folder: Path) -> Iterator[Destination]:
+    def store(event: evt.Event) -> int:
+        path = folder / f"CT{int(event.dataset.InstanceNumber):04d}.dcm"
+        path.write_bytes(event.encoded_dataset())
+        return 0x0000
+
+    folder.mkdir(parents=True)
+    ae = AE("TPS")
+    ae.add_supported_context(CTImageStorage, ImplicitVRLittleEndian)
+    port = free_port()
+    ae.start_server(
+        (LOOPBACK, port), block=False, evt_handlers=[NO_DELAY, (evt.EVT_C_STORE, store)]
+    )
+    try:
+        yield Destination(ae_title="TPS", host=LOOPBACK, port=port)
+    finally:
+        ae.shutdown()
+
+
+def _wait_for_delivery(store: Store) -> str:
+    """Return the fingerprint of the stack that was converted."""
+    while (job := store.jobs()[0])["state"] != State.DELIVERED:
+        if job["state"] == State.HELD:
+            raise HeldError(job["reason"])
+        if failure := job["reason"] or "".join(d["message"] for d in job["deliveries"]):
+            raise SctError(f"no CT was delivered. {failure}")
+        time.sleep(POLL_SECONDS)
+    return str(job["stack_fingerprint"])

@@ -1,0 +1,1 @@
+"""The DICOM service: receiver, job store, scheduler and sender."""
