@@ -1,0 +1,88 @@
+"""The timings in docs/performance.md: `python benchmarks/speed.py DATA`, on a quiet machine."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from pathlib import Path
+
+import SimpleITK as sitk
+
+import sctnode
+from sctnode.conversion.inspection import inspect
+from sctnode.training.demo_head import simulated_head, write_mr_series
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from clinic import Clinic
+
+RUNS = 3
+
+
+def report(name, runs, unit="s"):
+    print(f"  {name}: {statistics.median(runs):.2f} {unit} ({min(runs):.2f} to {max(runs):.2f})")
+
+
+def seconds(action, *arguments):
+    started = time.perf_counter()
+    action(*arguments)
+    return time.perf_counter() - started
+
+
+def time_command(*arguments, output=None):
+    """From a cold start. GNU time gives the child's own peak memory."""
+    runs = []
+    for _ in range(RUNS):
+        command = ["time", "-f", "%e %M", sys.executable, "-m", "sctnode", *arguments]
+        result = subprocess.run(command, capture_output=True, text=True, check=True)
+        runs.append([float(number) for number in result.stderr.split()[-2:]])
+        if output:
+            shutil.rmtree(output)
+    report(f"sctnode {arguments[0]}, {runs[-1][1] / 2**20:.2f} GB", [run[0] for run in runs])
+
+
+def time_node(study, scratch):
+    stages = []
+    for _ in range(RUNS):
+        with Clinic(Path(tempfile.mkdtemp(dir=scratch))) as clinic:
+            clinic.start_tps()
+            clinic.start_node(quiet_seconds=1)
+            receive = seconds(clinic.push, "-R", study)
+            stages.append((receive, seconds(clinic.wait_for, "delivered") - 1))
+    report("node, receiving", [stage[0] for stage in stages])
+    report("node, from the end of the quiet time to delivery", [stage[1] for stage in stages])
+    return clinic
+
+
+def main(data, scratch):
+    for name in "philips-t1", "xa-enhanced-t1":
+        with tarfile.open(data / "mr" / f"{name}.tar.xz") as archive:
+            archive.extractall(scratch, filter="data")
+    head = simulated_head()
+    spacing_mm = (0.5, 0.5, 0.56)
+    large = sitk.Resample(
+        head,
+        (512, 512, 400),
+        outputOrigin=(-128, -128, head.GetOrigin()[2]),
+        outputSpacing=spacing_mm,
+    )
+    write_mr_series(large, scratch / "512x512x400")
+    for study in sorted(scratch.iterdir()):
+        print(study.name)
+        mr = inspect([study]).scans[0].read_image()
+        sctnode.synthesize(mr)  # loads the model
+        report("synthesize", [seconds(sctnode.synthesize, mr) for _ in range(RUNS)])
+        time_command("inspect", study)
+        time_command("convert", study, scratch / "ct", output=scratch / "ct")
+        clinic = time_node(study, scratch)
+    print(f"on {os.cpu_count()} cores")
+    time_command("--help")
+    time_command("jobs", "--config", clinic.config)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(sys.argv[1]), Path(folder))

@@ -1,0 +1,68 @@
+import tarfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from sctnode.training.demo_head import simulated_head, write_mr_series
+from support import sctnode
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fail-on-skip", action="store_true", help="allow only CUDA tests to skip")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    strict = item.config.getoption("--fail-on-skip") and not item.get_closest_marker("cuda")
+    if report.skipped and strict:
+        report.outcome, report.longrepr = "failed", f"must not be skipped: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("needs the reference data in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def real_mr(data, tmp_path_factory):
+    """Unpacks an archive of `mr/` by name."""
+    folder = tmp_path_factory.mktemp("real")
+
+    def unpack(name):
+        if not (folder / name).exists():
+            with tarfile.open(data / "mr" / f"{name}.tar.xz") as archive:
+                archive.extractall(folder, filter="data")
+        return folder / name
+
+    return unpack
+
+
+@pytest.fixture(scope="session")
+def head():
+    return simulated_head()
+
+
+@pytest.fixture(scope="session")
+def head_series(head, tmp_path_factory):
+    """The simulated head as 2 mm axial slices, of a patient whose name is not ASCII."""
+    folder = tmp_path_factory.mktemp("head")
+    patient = {"SpecificCharacterSet": "ISO_IR 144", "PatientName": "Образец^Голова"}
+    write_mr_series(head[:, :, ::2], folder, Manufacturer="MR maker", **patient)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def ct_series(head_series, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ct")
+    result = sctnode("convert", head_series, folder)
+    assert result.returncode == 0, result.stderr
+    return folder

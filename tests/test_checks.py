@@ -1,0 +1,171 @@
+import numpy as np
+import pydicom
+import pytest
+import SimpleITK as sitk
+
+from sctnode.config.errors import SctError
+from sctnode.config.settings import CtSettings
+from sctnode.conversion.findings import Check
+from sctnode.conversion.image_checks import check_image
+from sctnode.conversion.inspection import inspect
+from sctnode.conversion.pipeline import Pipeline
+from sctnode.conversion.result_checks import check_result
+from sctnode.training.demo_head import write_mr_series
+from support import dcmtk, edit, read_ct, run, small_scan
+
+
+def obstacles(folder, accept=()):
+    (scan,) = inspect([folder], accept).scans
+    return {finding.check: finding.message for finding in scan.obstacles}
+
+
+def holds(mr):
+    return " ".join(finding.message for finding in check_image(mr) if finding.effect == "hold")
+
+
+def convert(folder, accept=()):
+    return Pipeline(CtSettings()).convert([folder], accept)
+
+
+@pytest.mark.parametrize(
+    ("name", "verdicts"),
+    [
+        ("philips-t1", "convert"),
+        ("xa-enhanced-t1", "convert"),
+        ("siemens-t1-t2", "hold hold ignore ignore"),
+        ("siemens-t1-contrast", "hold"),
+        ("prone-2d-t1", "hold"),
+        ("ge-pd", "hold"),
+        ("dual-echo-phantom", "hold hold"),
+        ("jpeg-lossless-phantom", "hold"),
+        ("ge-fruit", "hold"),
+        ("philips-fieldmap", "ignore ignore ignore ignore"),
+    ],
+)
+def test_real_studies(name, verdicts, real_mr):
+    outcome = convert(real_mr(name))
+    assert [scan.verdict for scan in outcome.scans] == verdicts.split()
+    assert (outcome.ct is not None) == (verdicts == "convert")
+
+
+def test_an_intact_stack_passes_when_everything_is_accepted(tmp_path):
+    small_scan(tmp_path)
+    assert obstacles(tmp_path, accept=list(Check)) == {}
+
+
+@pytest.mark.parametrize(("lost", "count"), [([3], 1), ([1, 2, 5], 3), ([1, 3, 5, 7], 3)])
+def test_missing_slices_cannot_be_accepted(lost, count, tmp_path):
+    files = small_scan(tmp_path, SpacingBetweenSlices=2)
+    for index in lost:
+        files[index].unlink()
+    message = obstacles(tmp_path, accept=list(Check))["slice-positions"]
+    assert message.startswith(f"{count} slice(s) are missing")
+
+
+@pytest.mark.parametrize("shift_mm", [(0, 0, 0.4), (0.4, 0, 0)])
+def test_a_displaced_slice_is_held(shift_mm, tmp_path):
+    file = small_scan(tmp_path)[3]
+    position = np.add(pydicom.dcmread(file).ImagePositionPatient, shift_mm)
+    edit(file, ImagePositionPatient=position.round(3).tolist())
+    assert "0.40 mm off" in obstacles(tmp_path)["slice-positions"]
+
+
+def test_two_images_with_one_uid_are_held(tmp_path):
+    edit(small_scan(tmp_path)[3], save_as=tmp_path / "other", PixelData=bytes(2 * 32 * 36))
+    assert "doubled" in obstacles(tmp_path)["slice-positions"]
+
+
+@pytest.mark.parametrize(
+    ("change", "check"),
+    [({"PatientID": "OTHER"}, "mixed-patients"), ({"FrameOfReferenceUID": "2.25.9"}, "geometry")],
+)
+def test_a_foreign_slice_cannot_be_accepted(change, check, tmp_path):
+    edit(small_scan(tmp_path)[3], **change)
+    assert check in obstacles(tmp_path, accept=list(Check))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "check"),
+    [
+        ({"FrameOfReferenceUID": ""}, "frame-of-reference"),
+        ({"LossyImageCompression": "01"}, "lossy-compression"),
+        ({"ImageType": ["ORIGINAL", "PRIMARY", "M", "ND"]}, "distortion"),
+        ({"PatientAge": "009Y"}, "patient-age"),
+        ({"PatientBirthDate": "20100601", "StudyDate": "20200101"}, "patient-age"),
+        ({"SeriesDescription": "pd"}, "sequence"),
+        ({"SeriesDescription": ""}, "sequence"),
+        ({"SeriesDescription": "localizer"}, "not-anatomical"),
+        ({"PixelSpacing": [4, 4]}, "slice-spacing"),
+    ],
+)
+def test_a_finding_stops_the_scan_until_it_is_accepted(attributes, check, tmp_path):
+    small_scan(tmp_path, **attributes)
+    of_any_ramp = [Check.COVERAGE, Check.NOT_A_HEAD]
+    assert set(obstacles(tmp_path, accept=of_any_ramp)) == {check}
+    assert obstacles(tmp_path, accept=[*of_any_ramp, check]) == {}
+
+
+@pytest.mark.parametrize(
+    ("part", "cause"),
+    [
+        (np.s_[:, :, :-16], "at the top"),
+        (np.s_[24:, :, :], "at the right"),
+        (np.s_[:-24, :, :], "at the left"),
+        (np.s_[:, 40:, :], "at the front"),
+        (np.s_[:, :-20, :], "at the back"),
+        (np.s_[:, :, 85:], "foramen magnum"),
+    ],
+)
+@pytest.mark.parametrize("order", ["LPS", "PIR"])
+def test_a_cut_head_is_held_with_the_side(part, cause, order, head):
+    assert cause in holds(sitk.DICOMOrient(head[part], order))
+
+
+def test_blank_slices_neither_hide_a_cut_nor_make_one(head):
+    assert "at the top" in holds(sitk.ConstantPad(head[:, :, :-25], (5, 5, 5), (5, 5, 5)))
+    assert holds(sitk.Mask(head, head > 60)) == ""
+
+
+def test_a_head_shaped_phantom_is_not_a_head(head):
+    solid = sitk.BinaryFillhole(sitk.BinaryMorphologicalClosing(head > 100, (5, 5, 5)))
+    assert "phantom" in holds(solid)
+
+
+def test_siemens_xa_distortion_mark_is_found_in_implicit_vr(real_mr, tmp_path):
+    (path,) = real_mr("xa-enhanced-t1").iterdir()
+    (tmp_path / "nd").write_bytes(path.read_bytes().replace(b"DIS2D", b"ND   "))
+    run(dcmtk("dcmconv"), "+ti", tmp_path / "nd", tmp_path / "nd")
+    assert set(obstacles(tmp_path)) == {"distortion"}
+
+
+def test_a_cut_neck_and_nose_pass(head):
+    assert holds(head[:, 18:, 45:]) == ""
+
+
+def test_a_hole_in_the_skull_is_implausible(ct_series):
+    ct = read_ct(ct_series)
+    assert list(check_result(ct)) == []
+    patch = np.s_[60:170, 90:200, -60:]
+    ct[patch] = sitk.Clamp(ct[patch], upperBound=40)
+    (finding,) = check_result(ct)
+    assert "closed" in finding.message
+
+
+def test_the_best_fit_scan_of_a_study_is_chosen(head, tmp_path):
+    coarse = head[::2, ::2, ::2]
+    t2 = {"ScanningSequence": "SE", "RepetitionTime": 2500, "EchoTime": 250}
+    write_mr_series(head[:, :, :150], tmp_path / "cut", SeriesNumber=1)
+    write_mr_series(coarse, tmp_path / "t2", SeriesNumber=2, **t2)
+    write_mr_series(coarse, tmp_path / "t1", SeriesNumber=3)
+    write_mr_series(head[::3, ::3, ::3], tmp_path / "coarser", SeriesNumber=4)
+    assert convert(tmp_path).chosen.attribute("SeriesNumber") == "3"
+
+
+def test_two_studies_are_not_chosen_between(tmp_path):
+    small_scan(tmp_path)
+    files = small_scan(tmp_path, StudyInstanceUID="2.25.7")
+    with pytest.raises(SctError, match="2 MR studies"):
+        convert(tmp_path)
+    for file in files:
+        edit(file, PatientID="OTHER")
+    assert "[mixed-patients]" in convert(tmp_path, accept=list(Check)).reason

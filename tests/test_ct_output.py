@@ -1,0 +1,118 @@
+"""What a planning system needs, as other software reads it."""
+
+import hashlib
+from dataclasses import replace
+
+import highdicom
+import numpy as np
+import pydicom
+import pytest
+import SimpleITK as sitk
+from pydicom.uid import ExplicitVRLittleEndian
+
+from sctnode.config.settings import CtSettings, Identity
+from sctnode.conversion.calibration import CONSENSUS_HEAD
+from sctnode.conversion.model_file import SHIPPED_MODEL
+from sctnode.conversion.pipeline import Pipeline
+from support import dciodvfy_errors, peer, read_ct, run, voxels
+
+
+@pytest.fixture(scope="module")
+def slices(ct_series):
+    return [pydicom.dcmread(path) for path in sorted(ct_series.iterdir())]
+
+
+@pytest.fixture(scope="module")
+def ct(head_series):
+    return Pipeline(CtSettings()).convert([head_series]).ct
+
+
+def test_dciodvfy_finds_no_error(ct_series):
+    for path in sorted(ct_series.iterdir())[::25]:
+        assert dciodvfy_errors(path) == []
+
+
+def test_three_readers_get_the_same_hu_at_the_same_positions(ct, ct_series, slices, tmp_path):
+    run(peer("plastimatch"), "convert", "--input", ct_series, "--output-img", tmp_path / "ct.mha")
+    for image in read_ct(ct_series), sitk.ReadImage(tmp_path / "ct.mha"):
+        assert image.IsSameImageGeometryAs(ct.image, 1e-3, 1e-6)
+        np.testing.assert_array_equal(voxels(image), voxels(ct.image))
+    volume = highdicom.get_volume_from_series(slices).to_patient_orientation("HPL")
+    np.testing.assert_array_equal(volume.array, voxels(ct.image))
+    np.testing.assert_allclose(volume.position, ct.image.GetOrigin(), atol=1e-3)
+    assert volume.spacing == (1, 1, 1)
+
+
+def test_the_grid_is_even_with_air_all_round(slices):
+    positions = np.array([image.ImagePositionPatient for image in slices], float)
+    assert np.abs(np.diff(positions, axis=0) - (0, 0, 1)).max() < 0.001
+    assert {tuple(image.PixelSpacing) for image in slices} == {(1, 1)}
+    hu = np.array([image.pixel_array for image in slices])
+    body = np.argwhere(hu > -1000)
+    assert (body.min(axis=0) >= 20).all()
+    assert (hu.shape - body.max(axis=0) > 20).all()
+
+
+def test_it_belongs_to_the_mr_but_not_to_its_scanner(slices, head_series):
+    sources = [pydicom.dcmread(path) for path in sorted(head_series.iterdir())]
+    image, mr = slices[100], sources[0]
+    for keyword in "PatientID StudyInstanceUID FrameOfReferenceUID SpecificCharacterSet".split():  # noqa: SIM905
+        assert image[keyword] == mr[keyword]
+    assert image.PatientName == "Образец^Голова"
+    assert (image.Manufacturer, image.KVP, image.ConvolutionKernel) == ("sctnode", 120, "SYNTHETIC")
+    assert not {"RepetitionTime", "EchoTime", "ScanningSequence", "FlipAngle"} & set(image.dir())
+    assert [item.ReferencedSOPInstanceUID for item in image.SourceImageSequence] == [
+        source.SOPInstanceUID for source in sources
+    ]
+    assert image.SourceImageSequence[0].PurposeOfReferenceCodeSequence[0].CodeValue == "121322"
+
+
+def test_every_slice_says_what_it_is_and_carries_the_calibration(slices):
+    model_sha256 = hashlib.sha256(SHIPPED_MODEL.read_bytes()).hexdigest()
+    for image in slices:
+        assert image.ImageType == ["DERIVED", "SECONDARY", "AXIAL"]
+        assert image.SyntheticData == "YES"
+        assert image.SeriesDescription.startswith("NOT COMMISSIONED")
+        (equipment,) = image.ContributingEquipmentSequence
+        assert equipment.PurposeOfReferenceCodeSequence[0].CodeValue == "109100"
+        assert "RealWorldValueMappingSequence" not in image
+        assert "consensus-head" in image.ImageComments
+        block = image.private_block(0x0071, "SCTNODE CALIBRATION 1")
+        assert [block[offset].value for offset in range(1, 6)] == [
+            "consensus-head",
+            CONSENSUS_HEAD.sha256,
+            list(CONSENSUS_HEAD.hu),
+            list(CONSENSUS_HEAD.spr),
+            model_sha256,
+        ]
+
+
+def test_the_same_input_gives_the_same_bytes(ct, ct_series, tmp_path):
+    ct.save(tmp_path / "again")
+    for path in ct_series.iterdir():
+        assert path.read_bytes() == (tmp_path / "again" / path.name).read_bytes()
+
+
+def test_any_change_of_content_changes_every_uid(ct, tmp_path):
+    ct = replace(ct, image=ct.image[:, :, 100:103])
+    one_voxel, moved = sitk.Image(ct.image), sitk.Image(ct.image)
+    one_voxel[0, 0, 0] = -999
+    moved.SetOrigin((0, 0, 0))
+    versions = [(replace(ct, image=image), Identity()) for image in (ct.image, one_voxel, moved)]
+    versions.append((ct, Identity(kvp=100)))
+    for change in {"curve_name": "x"}, {"accepted_checks": ["skull"]}, {"model_sha256": "0"}:
+        versions.append((replace(ct, provenance=replace(ct.provenance, **change)), Identity()))
+    for number, (version, identity) in enumerate(versions):
+        version.write_dicom(tmp_path / str(number), identity, ExplicitVRLittleEndian)
+    images = [pydicom.dcmread(path) for path in tmp_path.glob("*/*")]
+    assert len({image.SeriesInstanceUID for image in images}) == len(versions)
+    assert len({image.SOPInstanceUID for image in images}) == 3 * len(versions)
+
+
+def test_a_site_curve_bounds_the_hu_and_the_grid_is_settable(head_series, tmp_path):
+    (table := tmp_path / "site.csv").write_text("-995,0.01\n0,1\n1000,1.5\n")
+    settings = CtSettings(calibration=table, voxel_mm=1.5)
+    ct = Pipeline(settings).convert([head_series]).ct
+    assert (voxels(ct.image).min(), voxels(ct.image).max()) == (-995, 1000)
+    assert ct.image.GetSpacing() == (1.5, 1.5, 1.5)
+    assert ct.provenance.curve_name == "site"

@@ -1,0 +1,104 @@
+"""A mirrored or shifted head is the fatal fault. An asymmetric marker must stay where it is."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pydicom
+import pytest
+import SimpleITK as sitk
+from hypothesis import given
+from hypothesis import strategies as st
+from pydicom import Dataset, uid
+from scipy import ndimage
+from scipy.spatial.transform import Rotation
+
+from sctnode.config.settings import CtSettings
+from sctnode.conversion import grid
+from sctnode.conversion.head import standard_image
+from sctnode.conversion.inspection import inspect
+from sctnode.conversion.pipeline import Pipeline
+from sctnode.dicom_io.writing import write_series
+from sctnode.training.demo_head import TISSUE_MAP
+from sctnode.training.simulation import Tissue, simulate_mr
+from support import ORIENTATIONS, read_ct, voxels, write_scan
+
+POSITIONS = {"prone": "HFP", "feet first": "FFS"}
+TOWARDS_LUMP = np.array([0.70, -0.45, 0.55])  # left, anterior, superior
+
+
+def all_points_mm(image):
+    """For an axial image only, as [z, y, x, (x, y, z)]."""
+    assert image.GetDirection() == (1, 0, 0, 0, 1, 0, 0, 0, 1)
+    indices = np.moveaxis(np.indices(image.GetSize()[::-1], np.float32)[::-1], 0, -1)
+    return indices * np.float32(image.GetSpacing()) + np.float32(image.GetOrigin())
+
+
+@pytest.fixture(scope="module")
+def head_with_lump():
+    atlas = sitk.ConstantPad(sitk.ReadImage(TISSUE_MAP), (8, 8, 0), (8, 8, 8))
+    tissues, points = voxels(atlas), all_points_mm(atlas)
+    skin = points[tissues > 0][np.argmax(points[tissues > 0] @ TOWARDS_LUMP)]
+    lump = (np.linalg.norm(points - skin, axis=-1) < 14) & (tissues == Tissue.AIR)
+    tissues[lump] = Tissue.FAT
+    mr = 500 * simulate_mr(tissues, "T1", np.random.default_rng(0))
+    return mr, atlas.GetOrigin(), points[tissues > 0], skin
+
+
+@pytest.mark.parametrize("name", ORIENTATIONS)
+def test_a_lump_on_the_left_forehead_stays_there(name, head_with_lump, tmp_path):
+    mr, origin, body_mm, skin = head_with_lump
+
+    def sample(points):
+        return ndimage.map_coordinates(mr, np.moveaxis(points - origin, -1, 0)[::-1], order=1)
+
+    position = POSITIONS.get(name, "HFS")
+    shape, spacing_mm = (140, 230, 270), (2.0, 1.25, 1.05)
+    write_scan(
+        tmp_path / "mr", sample, ORIENTATIONS[name], shape, spacing_mm, PatientPosition=position
+    )
+    outcome = Pipeline(CtSettings()).convert([tmp_path / "mr"])
+    assert outcome.ct, outcome.reason
+    outcome.ct.save(tmp_path / "ct")
+
+    def lump_centre(points):
+        return points[(points - skin) @ TOWARDS_LUMP > 3].mean(axis=0)
+
+    ct = read_ct(tmp_path / "ct")
+    found = lump_centre(all_points_mm(ct)[voxels(ct) > -500])
+    assert np.linalg.norm(found - lump_centre(body_mm)) < 1.5
+    header = pydicom.dcmread(tmp_path / "ct" / "CT0001.dcm")
+    assert header.PatientPosition == position
+    assert list(map(str, header.ImageOrientationPatient)) == ["1", "0", "0", "0", "1", "0"]
+
+
+@given(
+    angles=st.tuples(*[st.floats(-180, 180)] * 3),
+    spacing_mm=st.tuples(*[st.floats(0.5, 2.5)] * 3),
+    centre_mm=st.tuples(*[st.floats(-300, 300)] * 3),
+    voxel_mm=st.floats(0.7, 2),
+)
+def test_a_marker_keeps_its_place_from_mr_files_to_ct_files(
+    angles, spacing_mm, centre_mm, voxel_mm
+):
+    marker_mm = np.add(centre_mm, (6, -4, 2))
+
+    def blob(points):
+        return 3000 * np.exp(-((points - marker_mm) ** 2).sum(axis=-1) / (2 * 3.0**2))
+
+    axes = Rotation.from_euler("xyz", angles, degrees=True).as_matrix()[:2]
+    shape = [int(40 / mm) for mm in spacing_mm]
+    with tempfile.TemporaryDirectory() as folder:
+        write_scan(Path(folder, "mr"), blob, axes, shape, spacing_mm, centre_mm)
+        (scan,) = inspect([Path(folder)]).scans
+        mr = standard_image(scan.read_image())
+        axial = grid.resample(mr, grid.grid_around(grid.corners_mm(mr), mr.GetOrigin(), 1.0))
+        planned = grid.planning_ct(axial * 500 - 1000, mr, voxel_mm, margin_mm=2)
+        header = Dataset()
+        header.SOPClassUID, header.Modality = uid.CTImageStorage, "CT"
+        whole_hu = sitk.Cast(sitk.Round(planned), sitk.sitkInt16)
+        write_series(header, whole_hu, Path(folder), uid.ImplicitVRLittleEndian)
+        ct = read_ct(folder)
+    weights = voxels(ct).ravel() + 1000.0
+    found = np.average(all_points_mm(ct).reshape(-1, 3), axis=0, weights=weights)
+    assert np.linalg.norm(found - marker_mm) < 0.1

@@ -1,0 +1,77 @@
+"""DCMTK cannot be told which status to answer, so these tests run an SCP that can."""
+
+import threading
+import time
+
+import pytest
+from pydicom.uid import MRImageStorage
+from pynetdicom import AE, evt
+from pynetdicom.dimse import DIMSEServiceProvider
+
+from sctnode.cli.demo import free_port
+from sctnode.config.errors import SctError
+from sctnode.config.settings import Destination
+from sctnode.node import sender
+from support import small_scan
+
+
+@pytest.fixture
+def send_to(tmp_path):
+    """Send eight files to an SCP whose answer to the third is `third(event)`."""
+    ae, associations = AE("TPS"), []
+
+    def start(third, sop_class=MRImageStorage):
+        def store(event):
+            associations.append(event.assoc)
+            return third(event) if len(associations) == 3 else 0x0000
+
+        ae.add_supported_context(sop_class)
+        port = free_port()
+        ae.start_server(("127.0.0.1", port), block=False, evt_handlers=[(evt.EVT_C_STORE, store)])
+        destination = Destination(ae_title="TPS", host="127.0.0.1", port=port)
+        return sender.send(small_scan(tmp_path), "SCT", destination), associations
+
+    yield start
+    ae.shutdown()
+
+
+def test_a_warning_is_reported_and_the_series_goes_over_one_association(send_to):
+    warning, associations = send_to(lambda event: 0xB000)
+    assert "0xB000" in warning
+    assert (len(associations), len(set(associations))) == (8, 1)
+
+
+@pytest.mark.parametrize("status", [0xA700, 0xC123, 0x0122, 0xFE00])
+def test_any_other_status_fails_the_series(send_to, status):
+    with pytest.raises(SctError, match=f"instance 3 of 8 was refused with 0x{status:04X}"):
+        send_to(lambda event: status)
+
+
+def test_an_abort_fails_the_series(send_to):
+    with pytest.raises(SctError, match="broke off at instance 3"):
+        send_to(lambda event: event.assoc.abort())
+
+
+def test_a_refused_class_fails_the_series(send_to):
+    with pytest.raises(SctError, match="does not take these images"):
+        send_to(None, sop_class="1.2.840.10008.1.1")
+
+
+def test_no_answer_is_lost_when_threads_wake_late(send_to, monkeypatch):
+    """As on a busy machine: pynetdicom's reactor reaches the answer before the sender does."""
+    wait, get_msg = threading.Event.wait, DIMSEServiceProvider.get_msg
+
+    def late_wait(event, timeout=None):
+        result = wait(event, timeout)
+        time.sleep(0.02)
+        return result
+
+    def late_get_msg(provider, block=False):
+        time.sleep(0.1 if block else 0)
+        return get_msg(provider, block)
+
+    monkeypatch.setattr(threading.Event, "wait", late_wait)
+    monkeypatch.setattr(DIMSEServiceProvider, "get_msg", late_get_msg)
+    monkeypatch.setattr(sender, "ANSWER_TIMEOUT_SECONDS", 10)
+    _, associations = send_to(lambda event: 0x0000)
+    assert len(associations) == 8
