@@ -57,8 +57,8 @@ class Generator:
         with torch.inference_mode():
             volume = volume.to(self.device, self.dtype)
             votes = [self._predict_plane(volume, plane) for plane in planes]
-            hu = (_median(*votes) if len(votes) == 3 else votes[0]).cpu().numpy()
-        return grid.image_like(_clean_air(hu), target)
+            hu = _fuse(votes) if len(votes) == 3 else votes[0]
+        return grid.image_like(_clean_air(hu.cpu().numpy()), target)
 
     def _predict_plane(self, volume: Tensor, plane: int) -> Tensor:
         slices = volume.movedim(plane, 0).contiguous()[:, None]
@@ -93,8 +93,13 @@ def _span(signal: Tensor) -> slice:
     return slice(start, start + 16 * math.ceil((last + POOL_MM + CROP_MARGIN_MM - start) / 16))
 
 
-def _median(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    """A plane that grazes the skull is outvoted by the two that cross it."""
+def _fuse(votes: list[Tensor]) -> Tensor:
+    """The median: a plane that grazes the skull is outvoted by the two that cross it."""
+    for plane, vote in enumerate(votes):
+        # Each slice was judged alone. Averaging it with its neighbours removes the stripes.
+        slices = vote.movedim(plane, 0)
+        slices[1:-1] = (slices[:-2] + slices[2:]).add_(slices[1:-1]).div_(3)
+    a, b, c = votes
     return c.clamp(torch.minimum(a, b), torch.maximum(a, b))
 
 
