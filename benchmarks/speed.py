@@ -5,7 +5,6 @@ import shutil
 import statistics
 import subprocess
 import sys
-import tarfile
 import tempfile
 import time
 from pathlib import Path
@@ -59,8 +58,7 @@ def time_node(study, scratch):
 
 def main(data, scratch):
     for name in "philips-t1", "xa-enhanced-t1":
-        with tarfile.open(data / "mr" / f"{name}.tar.xz") as archive:
-            archive.extractall(scratch, filter="data")
+        shutil.unpack_archive(data / "mr" / f"{name}.tar.xz", scratch)
     head = simulated_head()
     spacing_mm = (0.5, 0.5, 0.56)
     large = sitk.Resample(

@@ -1,4 +1,4 @@
-import tarfile
+import shutil
 from pathlib import Path
 
 import pytest
@@ -39,8 +39,7 @@ def real_mr(data, tmp_path_factory):
 
     def unpack(name):
         if not (folder / name).exists():
-            with tarfile.open(data / "mr" / f"{name}.tar.xz") as archive:
-                archive.extractall(folder, filter="data")
+            shutil.unpack_archive(data / "mr" / f"{name}.tar.xz", folder)
         return folder / name
 
     return unpack

@@ -11,11 +11,14 @@ from sctnode.training.simulation import simulate_mr
 
 # `tissues_from_labels` of the one SynthSeg label map that training leaves out.
 TISSUE_MAP = Path(__file__).with_name("demo_tissues.nii.gz")
+DEMO_SEED = 3  # draws a typical contrast
 
 
 def simulated_head(sequence: str = "T1") -> sitk.Image:
     tissues = sitk.ReadImage(TISSUE_MAP)
-    voxels = simulate_mr(sitk.GetArrayFromImage(tissues), sequence, np.random.default_rng(0))
+    voxels = simulate_mr(
+        sitk.GetArrayFromImage(tissues), sequence, np.random.default_rng(DEMO_SEED)
+    )
     mr = sitk.GetImageFromArray(np.rint(500 * voxels).astype(np.uint16))
     mr.CopyInformation(tissues)
     return mr
