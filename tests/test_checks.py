@@ -6,12 +6,13 @@ import SimpleITK as sitk
 from sctnode.config.errors import SctError
 from sctnode.config.settings import CtSettings
 from sctnode.conversion.findings import Check
+from sctnode.conversion.grid import image_like
 from sctnode.conversion.image_checks import check_image
 from sctnode.conversion.inspection import inspect
 from sctnode.conversion.pipeline import Pipeline
 from sctnode.conversion.result_checks import check_result
 from sctnode.training.demo_head import write_mr_series
-from support import dcmtk, edit, read_ct, run, small_scan
+from support import dcmtk, edit, read_ct, run, small_scan, voxels
 
 
 def obstacles(folder, accept=()):
@@ -124,6 +125,14 @@ def test_a_cut_head_is_held_with_the_side(part, cause, order, head):
 def test_blank_slices_neither_hide_a_cut_nor_make_one(head):
     assert "at the top" in holds(sitk.ConstantPad(head[:, :, :-25], (5, 5, 5), (5, 5, 5)))
     assert holds(sitk.Mask(head, head > 60)) == ""
+
+
+@pytest.mark.parametrize("depth_mm", [4, 12, 30])
+def test_an_oblique_cut_hidden_by_padding_is_held(depth_mm, head):
+    z, y, _ = np.indices(head.GetSize()[::-1], sparse=True)
+    height_mm = np.broadcast_to(0.9 * z + 0.44 * y, head.GetSize()[::-1])
+    kept = height_mm < height_mm[voxels(head) > 200].max() - depth_mm
+    assert "blank voxels" in holds(image_like(voxels(head) * kept, head))
 
 
 def test_a_head_shaped_phantom_is_not_a_head(head):

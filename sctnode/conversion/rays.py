@@ -14,14 +14,18 @@ RADII_MM = np.arange(1.0, 140.0)
 _Z = np.linspace(-1, 1, 2000)
 _TURN = np.arange(len(_Z)) * np.pi * (3 - np.sqrt(5))
 _DIRECTIONS = np.column_stack([*np.sqrt(1 - _Z**2) * [np.cos(_TURN), np.sin(_TURN)], _Z])
+OFFSETS_MM = _DIRECTIONS[:, None] * RADII_MM[:, None]  # [ray, radius, (x, y, z)]
 THROUGH_VAULT = _Z > 0
 
 
-def cast_rays(image: sitk.Image, tissue_above: float, air: float) -> NDArray[np.float32]:
-    """The image's values as [ray, radius]."""
+def cast_rays(
+    image: sitk.Image, tissue_above: float, air: float, order: int = 1
+) -> NDArray[np.float32]:
+    """The image's values as [ray, radius], interpolated to this order."""
     head_mm = head_points_mm(image, tissue_above)
     centre_mm = head_mm[head_mm[:, 2] > head_mm[:, 2].max() - CRANIUM_HEIGHT_MM].mean(axis=0)
-    points = centre_mm + _DIRECTIONS[:, None] * RADII_MM[:, None]
-    indices_zyx = np.moveaxis(grid.indices_xyz(image, points), -1, 0)[::-1]
+    indices_zyx = np.moveaxis(grid.indices_xyz(image, centre_mm + OFFSETS_MM), -1, 0)[::-1]
     voxels = sitk.GetArrayViewFromImage(image)
-    return np.asarray(ndimage.map_coordinates(voxels, indices_zyx, np.float32, order=1, cval=air))
+    return np.asarray(
+        ndimage.map_coordinates(voxels, indices_zyx, np.float32, order=order, cval=air)
+    )
