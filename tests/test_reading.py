@@ -100,6 +100,7 @@ def test_copies_stray_files_and_nested_folders_change_nothing(tmp_path):
     assert result.not_dicom == 2
 
 
+@pytest.mark.filterwarnings("ignore:Invalid value")
 def test_a_file_cut_at_any_byte_never_gives_a_whole_stack(tmp_path):
     victim = small_scan(tmp_path)[3]
     content = victim.read_bytes()
