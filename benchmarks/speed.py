@@ -21,8 +21,8 @@ from clinic import Clinic
 RUNS = 3
 
 
-def report(name, runs, unit="s"):
-    print(f"  {name}: {statistics.median(runs):.2f} {unit} ({min(runs):.2f} to {max(runs):.2f})")
+def report(name, runs):
+    print(f"  {name}: {statistics.median(runs):.2f} s ({min(runs):.2f} to {max(runs):.2f})")
 
 
 def seconds(action, *arguments):

@@ -1,13 +1,12 @@
 """A node as a real process on loopback, with DCMTK as its PACS and planning system."""
 
-import os
 import socket
 import subprocess
 from contextlib import closing
 
 from sctnode.cli.demo import free_port
 from sctnode.node.store import Store
-from support import SCTNODE, dcmtk, run, wait_until
+from support import ENVIRONMENT, SCTNODE, dcmtk, run, wait_until
 
 
 def is_listening(port):
@@ -48,8 +47,7 @@ class Clinic:
 
     def start(self, name, port, *command):
         with (self.folder / f"{name}.log").open("a") as log:
-            environment = os.environ | {"TCP_NODELAY": "1"}
-            process = subprocess.Popen(map(str, command), stdout=log, stderr=log, env=environment)
+            process = subprocess.Popen(map(str, command), stdout=log, stderr=log, env=ENVIRONMENT)
         self.processes.append(process)
         wait_until(lambda: process.poll() is not None or is_listening(port))
         assert process.poll() is None, self.log(name)

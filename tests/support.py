@@ -14,6 +14,7 @@ import SimpleITK as sitk
 from pydicom import Dataset, FileMetaDataset, uid
 
 SCTNODE = [sys.executable, "-m", "sctnode"]
+ENVIRONMENT = os.environ | {"TCP_NODELAY": "1"}  # for DCMTK
 # Row and column directions as scanners write them.
 ORIENTATIONS = {
     "axial": ((1, 0, 0), (0, 1, 0)),
@@ -26,7 +27,6 @@ ORIENTATIONS = {
 
 
 def run(*command, check=True, **options):
-    environment = os.environ | {"TCP_NODELAY": "1"}  # for DCMTK
     return subprocess.run(
         [str(part) for part in command],
         capture_output=True,
@@ -34,7 +34,7 @@ def run(*command, check=True, **options):
         errors="replace",
         check=check,
         timeout=300,
-        env=environment,
+        env=ENVIRONMENT,
         **options,
     )
 

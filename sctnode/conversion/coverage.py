@@ -11,7 +11,7 @@ from sctnode.conversion import grid
 from sctnode.conversion.findings import Check, Finding, Verdict
 from sctnode.conversion.head import SIGNAL_THRESHOLD, head_points_mm
 from sctnode.conversion.intensity import TISSUE_THRESHOLD
-from sctnode.conversion.rays import OFFSETS_MM, THROUGH_VAULT, cast_rays
+from sctnode.conversion.rays import OFFSETS_MM, THROUGH_VAULT, brightest_from_outside, cast_rays
 
 FORAMEN_MAGNUM_MM = 150  # below the top of an adult's scalp
 # How far below the top of the head the scalp reaches on each side. Under that come the
@@ -78,7 +78,7 @@ def _cut_points_mm(mr: sitk.Image, axis: int, index: int, radius_mm: float) -> N
 def _is_cut_by_padding(mr: sitk.Image) -> bool:
     """Whether tissue steps straight to zero along a plane. Air that was masked away is curved."""
     rays = cast_rays(mr, TISSUE_THRESHOLD, air=-1, order=0)[THROUGH_VAULT]
-    blank_from_here = np.maximum.accumulate(rays[:, ::-1], axis=1)[:, ::-1] == 0
+    blank_from_here = brightest_from_outside(rays) == 0
     step = (rays[:, :-1] > TISSUE_THRESHOLD) & blank_from_here[:, 1:]
     points = OFFSETS_MM[THROUGH_VAULT, :-1][step]
     if len(points) < len(rays) / 100:

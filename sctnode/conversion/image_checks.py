@@ -9,7 +9,7 @@ from sctnode.conversion.coverage import check_coverage
 from sctnode.conversion.findings import Check, Finding
 from sctnode.conversion.head import SIGNAL_THRESHOLD, standard_image
 from sctnode.conversion.intensity import TISSUE_THRESHOLD
-from sctnode.conversion.rays import RADII_MM, THROUGH_VAULT, cast_rays
+from sctnode.conversion.rays import RADII_MM, THROUGH_VAULT, brightest_from_outside, cast_rays
 
 MAX_SLICE_SPACING_MM = 3.0
 SKULL_DEPTH_MM = 25
@@ -37,7 +37,7 @@ def _layered_percent(mr: sitk.Image) -> float:
     """How much of the vault has a dark layer under its surface, as bone is in every sequence."""
     rays = cast_rays(mr, TISSUE_THRESHOLD, air=0)[THROUGH_VAULT]
     brightest_inside = np.maximum.accumulate(rays, axis=1)
-    brightest_outside = np.maximum.accumulate(rays[:, ::-1], axis=1)[:, ::-1]
+    brightest_outside = brightest_from_outside(rays)
     surface_mm = np.count_nonzero(brightest_outside > SIGNAL_THRESHOLD, axis=1)[:, None]
     shallow = (surface_mm - SKULL_DEPTH_MM < RADII_MM) & (surface_mm > RADII_MM)
     dark = rays < 0.5 * np.minimum(brightest_inside, brightest_outside)

@@ -1,7 +1,6 @@
 """Judging every stack of the input: convert it, hold it or ignore it."""
 
 import math
-from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,7 +15,7 @@ from sctnode.conversion.header_checks import check_header, check_one_patient
 from sctnode.conversion.image_checks import check_image
 from sctnode.conversion.sequence import Detection, detect_by_name, detect_sequence
 from sctnode.dicom_io.frames import MR_IMAGE_CLASSES, read_headers
-from sctnode.dicom_io.stacks import Stack, sort_into_stacks
+from sctnode.dicom_io.stacks import Stack, group_by, sort_into_stacks
 from sctnode.dicom_io.volumes import is_volume_file, read_volume
 
 MODEL_SEQUENCES = ("T1", "T1C", "T2", "FLAIR")  # best first: the model's real truth is all T1
@@ -83,9 +82,7 @@ def inspect(paths: Collection[Path], accept: Collection[Check] = ()) -> Inspecti
         if not path.exists():
             raise SctError(f"{path} does not exist")
     headers = read_headers(path for path in paths if not is_volume_file(path))
-    studies = defaultdict(list)
-    for stack in sort_into_stacks(headers.frames):
-        studies[stack.first.text("StudyInstanceUID")].append(stack)
+    studies = group_by(sort_into_stacks(headers.frames), lambda s: s.first.text("StudyInstanceUID"))
     scans = []
     for stacks in studies.values():
         mixed = list(check_one_patient(frame for stack in stacks for frame in stack.frames))

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -76,19 +76,15 @@ class Outcome:
         return " ".join(f"[{f.check}] {f.message}" for f in self.chosen.obstacles)
 
 
-def _shipped_generator() -> "Generator":
-    from sctnode.conversion.generator import shipped_generator  # a held study needs no torch
-
-    return shipped_generator()
-
-
 class Pipeline:
-    def __init__(
-        self, settings: CtSettings, generator: Callable[[], "Generator"] = _shipped_generator
-    ) -> None:
+    def __init__(self, settings: CtSettings) -> None:
         self.settings = settings
         self.curve = load_curve(settings.calibration)
-        self.generator = generator
+
+    def generator(self) -> "Generator":
+        from sctnode.conversion.generator import shipped_generator  # a held study needs no torch
+
+        return shipped_generator()
 
     def convert(self, paths: Collection[Path], accept: Collection[Check] = ()) -> Outcome:
         """Make one CT from the best scan of one study, unless a check holds it."""

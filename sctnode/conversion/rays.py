@@ -29,3 +29,8 @@ def cast_rays(
     return np.asarray(
         ndimage.map_coordinates(voxels, indices_zyx, np.float32, order=order, cval=air)
     )
+
+
+def brightest_from_outside(rays: NDArray[np.float32]) -> NDArray[np.float32]:
+    """For each point, the highest value between it and the ray's far end."""
+    return np.maximum.accumulate(rays[:, ::-1], axis=1)[:, ::-1]

@@ -141,9 +141,8 @@ def _group_attributes(groups: pydicom.Dataset) -> dict[str, tuple[str, ...]]:
     found: dict[str, tuple[str, ...]] = {}
     for group in groups:
         if group.VR == "SQ" and group.value:
-            found |= _private_attributes(group.value[0])
-            if group.tag in _GROUP_TAGS:
-                found |= _attributes(group.value[0])
+            read = _attributes if group.tag in _GROUP_TAGS else _private_attributes
+            found |= read(group.value[0])
     return found
 
 

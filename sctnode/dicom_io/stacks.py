@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pydicom
@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 from sctnode.config.errors import SctError
 from sctnode.dicom_io.frames import MR_IMAGE_CLASSES, Frame
 from sctnode.dicom_io.volumes import require_sane_size
+
+Item = TypeVar("Item")
 
 SAME_COSINE = 1e-3  # moves the edge of a head by 0.1 mm
 _SPLIT_BY_TEXT = (
@@ -41,9 +43,10 @@ class Stack:
     def first(self) -> Frame:
         return self.frames[0]
 
-    @cached_property
+    @property
     def has_geometry(self) -> bool:
-        return all(map(_has_geometry, self.frames))
+        """Frames with and without it never share a stack."""
+        return _has_geometry(self.first)
 
     @cached_property
     def axes(self) -> NDArray[np.float64]:
@@ -76,7 +79,7 @@ class Stack:
         require_sane_size(size, self.spacing_mm)
         voxels = np.empty(size[::-1], np.float32)
         slice_of = {(frame.path, frame.index): k for k, frame in enumerate(self.frames)}
-        for path, frames in _group(self.frames, lambda frame: frame.path).items():
+        for path, frames in group_by(self.frames, lambda frame: frame.path).items():
             pixels = _read_pixels(path)
             for frame in frames:
                 slope = frame.number("RescaleSlope") or 1.0
@@ -93,8 +96,8 @@ class Stack:
 
 def sort_into_stacks(frames: Iterable[Frame]) -> list[Stack]:
     stacks = []
-    for alike in _group(frames, _stack_key).values():
-        if not all(map(_has_geometry, alike)):
+    for alike in group_by(frames, _stack_key).values():
+        if not _has_geometry(alike[0]):
             stacks.append(Stack(tuple(alike)))
             continue
         for parallel in _by_orientation(alike):
@@ -102,10 +105,10 @@ def sort_into_stacks(frames: Iterable[Frame]) -> list[Stack]:
     return sorted(stacks, key=lambda s: (s.first.number("SeriesNumber"), _stack_key(s.first)))
 
 
-def _group(frames: Iterable[Frame], key: Callable[[Frame], Hashable]) -> dict[Any, list[Frame]]:
+def group_by(items: Iterable[Item], key: Callable[[Item], Hashable]) -> dict[Any, list[Item]]:
     groups = defaultdict(list)
-    for frame in frames:
-        groups[key(frame)].append(frame)
+    for item in items:
+        groups[key(item)].append(item)
     return groups
 
 
@@ -143,18 +146,20 @@ def _by_orientation(frames: list[Frame]) -> Iterable[list[Frame]]:
 
 def _without_copies(frames: list[Frame]) -> list[Frame]:
     """Drop an image that is there twice. Two different images with one UID both stay."""
-    by_name = _group(frames, lambda frame: (frame.text("SOPInstanceUID"), frame.index))
+    by_name = group_by(frames, lambda frame: (frame.text("SOPInstanceUID"), frame.index))
     pixel_hash = cache(_pixel_hash)
 
     def content(frame: Frame) -> Hashable:
         header = {k: v for k, v in frame.attributes.items() if k != "TransferSyntaxUID"}
         return frozenset(header.items()), pixel_hash(frame.path)
 
-    return [
-        copies[0]
-        for namesakes in by_name.values()
-        for copies in (_group(namesakes, content).values() if namesakes[1:] else [namesakes])
-    ]
+    unique = []
+    for namesakes in by_name.values():
+        if len(namesakes) == 1:  # the usual case needs no pixels
+            unique += namesakes
+        else:
+            unique += [copies[0] for copies in group_by(namesakes, content).values()]
+    return unique
 
 
 def _pixel_hash(path: Path) -> bytes | None:
@@ -166,7 +171,7 @@ def _pixel_hash(path: Path) -> bytes | None:
 
 def _by_repeat(frames: list[Frame]) -> list[list[Frame]]:
     """Split a series that scans the same slices several times."""
-    repeats = list(_group(frames, lambda frame: frame.text("AcquisitionNumber")).values())
+    repeats = list(group_by(frames, lambda frame: frame.text("AcquisitionNumber")).values())
     places = {frozenset(frame.numbers("ImagePositionPatient") for frame in r) for r in repeats}
     return repeats if len(places) == 1 else [frames]
 

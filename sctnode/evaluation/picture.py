@@ -8,13 +8,14 @@ from matplotlib.figure import Figure
 
 from sctnode.conversion import grid
 from sctnode.conversion.head import standard_image
+from sctnode.evaluation.image_error import BONE_ABOVE_HU
 
 
 def save_picture(mr: sitk.Image, ct: sitk.Image, path: Path) -> None:
     """`ct` is axial with cubic voxels. The patient's left is on the right, as radiologists read."""
     hu = sitk.GetArrayFromImage(ct)
     signal = sitk.GetArrayFromImage(grid.resample(standard_image(mr), ct, outside=0))
-    z, y, x = np.median(np.argwhere(hu > 300), axis=0).astype(int)
+    z, y, x = np.median(np.argwhere(hu > BONE_ABOVE_HU), axis=0).astype(int)
     depth, rows, columns = hu.shape
     figure = Figure(figsize=(9, 7.2), facecolor="black", layout="constrained")
     axes = figure.subplots(2, 3, width_ratios=(columns * depth / rows, columns, rows))

@@ -79,7 +79,7 @@ class Store:
         )
         log.info("job %d: %s", job_id, new)
 
-    def add_instance(self, study_uid: str, patient_id: str, source: str, file: str) -> int:
+    def add_instance(self, study_uid: str, patient_id: str, source: str, file: str) -> None:
         """Record a stored file. A repeat of a known one reopens only a failed job."""
         with self._transaction() as db:
             db.execute(
@@ -98,7 +98,6 @@ class Store:
                 )
                 if job["state"] != State.RECEIVING:
                     self._move(job["id"], State.RECEIVING)
-            return int(job["id"])
 
     def resume(self) -> None:
         """After a restart: queue interrupted conversions again, and wait for late instances."""

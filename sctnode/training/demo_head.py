@@ -6,6 +6,7 @@ import numpy as np
 import SimpleITK as sitk
 from pydicom import Dataset, uid
 
+from sctnode.conversion.grid import image_like
 from sctnode.dicom_io.writing import derived_uid, write_series
 from sctnode.training.simulation import simulate_mr
 
@@ -14,14 +15,10 @@ TISSUE_MAP = Path(__file__).with_name("demo_tissues.nii.gz")
 DEMO_SEED = 3  # draws a typical contrast
 
 
-def simulated_head(sequence: str = "T1") -> sitk.Image:
+def simulated_head() -> sitk.Image:
     tissues = sitk.ReadImage(TISSUE_MAP)
-    voxels = simulate_mr(
-        sitk.GetArrayFromImage(tissues), sequence, np.random.default_rng(DEMO_SEED)
-    )
-    mr = sitk.GetImageFromArray(np.rint(500 * voxels).astype(np.uint16))
-    mr.CopyInformation(tissues)
-    return mr
+    voxels = simulate_mr(sitk.GetArrayFromImage(tissues), "T1", np.random.default_rng(DEMO_SEED))
+    return image_like(np.rint(500 * voxels).astype(np.uint16), tissues)
 
 
 def write_mr_series(mr: sitk.Image, folder: Path, **attributes: object) -> None:
