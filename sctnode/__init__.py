@@ -1,19 +1,36 @@
 """Synthetic CT from head MR. Research software, not a medical device."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import SimpleITK as sitk
 
-__all__ = ["synthesize"]
+__all__ = ["synthesize", "synthesize_with_uncertainty"]
 
 
-def synthesize(mr: "sitk.Image") -> "sitk.Image":
+def synthesize(mr: "sitk.Image", model: Path | str | None = None) -> "sitk.Image":
     """Return HU as float32 on the MR's own grid, with no checks of the scan or the result.
 
     The MR is a 3D image in patient coordinates, of any orientation, spacing and intensity
-    scale. It may be one voxel thick. The first call loads the model.
+    scale. It may be one voxel thick. The first call loads the model, by default the shipped one.
     """
-    from sctnode.conversion import generator, grid  # torch takes a second to import
+    return _on_own_grid(mr, model, uncertainty=False)[0]
 
-    return grid.resample(generator.shipped_generator().generate(mr), mr, outside=grid.AIR_HU)
+
+def synthesize_with_uncertainty(
+    mr: "sitk.Image", model: Path | str | None = None
+) -> tuple["sitk.Image", "sitk.Image"]:
+    """Return what `synthesize` does, and for each voxel the absolute error to expect, in HU."""
+    hu, uncertainty_hu = _on_own_grid(mr, model, uncertainty=True)
+    return hu, uncertainty_hu
+
+
+def _on_own_grid(
+    mr: "sitk.Image", model: Path | str | None, uncertainty: bool
+) -> list["sitk.Image"]:
+    from sctnode.conversion import generator, grid, intensity  # torch takes a second to import
+
+    images = generator.cached_generator(model).generate(mr, uncertainty)
+    filled = zip(images, (intensity.AIR_HU, 0), strict=True)
+    return [grid.resample(image, mr, outside) for image, outside in filled if image is not None]

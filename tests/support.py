@@ -26,7 +26,7 @@ ORIENTATIONS = {
 }
 
 
-def run(*command, check=True, **options):
+def run(*command, check=True, environment=None, **options):
     return subprocess.run(
         [str(part) for part in command],
         capture_output=True,
@@ -34,7 +34,7 @@ def run(*command, check=True, **options):
         errors="replace",
         check=check,
         timeout=300,
-        env=ENVIRONMENT,
+        env=ENVIRONMENT | (environment or {}),
         **options,
     )
 

@@ -1,8 +1,10 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import SimpleITK as sitk
 import torch
-from safetensors.torch import save_file
+from scipy.stats import spearmanr
 
 import sctnode
 from sctnode.config.errors import SctError
@@ -11,7 +13,8 @@ from sctnode.conversion.grid import image_like
 from sctnode.conversion.inspection import inspect
 from sctnode.conversion.model_file import SHIPPED_MODEL, load_model
 from sctnode.conversion.result_checks import measure_skull
-from sctnode.evaluation.image_error import image_error
+from sctnode.evaluation.image_error import bone_dice, image_error
+from sctnode.training.shipped import MULTI_SEQUENCE_PATIENTS
 from support import voxels
 
 
@@ -20,13 +23,29 @@ def coronal(head):
     return head[:, 120:121, :]
 
 
-def test_the_shipped_model_meets_its_validation_limits(data):
-    errors = []
+@pytest.fixture(scope="module")
+def validation(data):
+    cases = []
     for case in sorted((data / "paired-slices" / "val").iterdir()):
         mr, ct, mask = (sitk.ReadImage(case / f"{name}.nii.gz") for name in ("mr", "ct", "mask"))
-        errors.append(image_error(voxels(ct), voxels(sctnode.synthesize(mr)), voxels(mask)))
-    body_hu, bone_hu = np.mean(errors, axis=0)
-    assert len(errors) == 54
+        ct, mask, sct, doubt = map(voxels, (ct, mask, *sctnode.synthesize_with_uncertainty(mr)))
+        cases.append(SimpleNamespace(ct=ct, mask=mask, sct=sct, doubt=doubt))
+    return cases
+
+
+@pytest.fixture(scope="module")
+def held_out_scts(data):
+    folder = data / "multi-sequence" / "patient03"
+    assert folder.name not in MULTI_SEQUENCE_PATIENTS
+    scans = {name: sitk.ReadImage(folder / f"{name}.nii.gz") for name in ("t1", "t2", "flair")}
+    scts = {name: voxels(sctnode.synthesize(mr))[4:-4] for name, mr in scans.items()}
+    inside = np.all([voxels(mr)[4:-4] != 0 for mr in scans.values()], axis=0) & (scts["t1"] > -200)
+    return {name: sct[inside] for name, sct in scts.items()}
+
+
+def test_the_shipped_model_meets_its_validation_limits(validation):
+    body_hu, bone_hu = np.mean([image_error(c.ct, c.sct, c.mask) for c in validation], axis=0)
+    assert len(validation) == 54
     assert body_hu <= 72
     assert bone_hu <= 240
     assert SHIPPED_MODEL.stat().st_size <= 25e6
@@ -99,7 +118,7 @@ def test_what_is_no_mr_volume_is_refused(image, cause):
 
 def test_the_fast_path_agrees_with_the_plain_network(coronal):
     mr = torch.from_numpy(voxels(coronal)[None, :, 0][None].astype(np.float32)) / 500
-    network, _ = load_model(SHIPPED_MODEL)
+    network = load_model(SHIPPED_MODEL).network
     with torch.inference_mode():
         plain = network(mr)[0]
         network.fold_normalisation()
@@ -107,14 +126,28 @@ def test_the_fast_path_agrees_with_the_plain_network(coronal):
         assert (network.channels_last().bfloat16()(mr.bfloat16())[0] - plain).abs().mean() < 4
 
 
-def test_a_damaged_or_newer_model_is_refused(tmp_path):
-    path = tmp_path / "model.safetensors"
-    path.write_bytes(SHIPPED_MODEL.read_bytes()[:-100])
-    with pytest.raises(SctError, match="not a readable"):
-        Generator(path)
-    save_file({}, path, metadata={"sctnode": '{"format_version": 2}'})
-    with pytest.raises(SctError, match="format 2; expected 1"):
-        Generator(path)
+def test_the_uncertainty_ranks_the_real_errors(validation):
+    body = [(c.mask > 0) & (c.ct > -200) for c in validation]
+    doubt = np.concatenate([c.doubt[inside] for c, inside in zip(validation, body, strict=True)])
+    error = np.concatenate(
+        [np.abs(c.sct - c.ct)[inside] for c, inside in zip(validation, body, strict=True)]
+    )
+    assert spearmanr(doubt, error).statistic > 0.65
+    assert 0.7 < doubt.mean() / error.mean() < 1.5
+
+
+def test_asking_for_the_uncertainty_leaves_the_ct_as_it_is(coronal):
+    sct, doubt = sctnode.synthesize_with_uncertainty(coronal)
+    assert doubt.IsSameImageGeometryAs(coronal)
+    np.testing.assert_array_equal(voxels(sct), voxels(sctnode.synthesize(coronal)))
+
+
+@pytest.mark.parametrize("sequence", ["t2", "flair"])
+def test_the_sequences_of_a_patient_kept_out_of_training_agree(sequence, held_out_scts):
+    t1, other = held_out_scts["t1"], held_out_scts[sequence]
+    most_hu, least_dice = {"t2": (55, 0.85), "flair": (90, 0.75)}[sequence]
+    assert np.abs(other - t1).mean() <= most_hu
+    assert bone_dice(t1, other) >= least_dice
 
 
 @pytest.mark.cuda
@@ -122,4 +155,4 @@ def test_a_damaged_or_newer_model_is_refused(tmp_path):
 def test_the_gpu_is_chosen_and_agrees_with_the_cpu(head):
     gpu, cpu = Generator(), Generator(device=torch.device("cpu"))
     assert gpu.device.type == "cuda"
-    assert np.abs(voxels(gpu.generate(head)) - voxels(cpu.generate(head))).mean() < 2
+    assert np.abs(voxels(gpu.generate(head).hu) - voxels(cpu.generate(head).hu)).mean() < 2

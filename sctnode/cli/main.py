@@ -13,7 +13,7 @@ from typing import Annotated
 
 import typer
 
-from sctnode.cli import output
+from sctnode.cli import output, training
 from sctnode.config.errors import HeldError, SctError, SettingsError, one_line
 from sctnode.conversion.findings import NEVER_ACCEPTED, Check, Verdict
 
@@ -27,6 +27,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they would print local variables, and so patients
     rich_markup_mode=None,
 )
+app.add_typer(training.commands)
 NodeConfig = Annotated[
     Path, typer.Option(envvar="SCTNODE_CONFIG", metavar="FILE", help="The node's settings.")
 ]
@@ -83,6 +84,12 @@ def convert(
     calibration: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A table of CT number and stopping power.")
     ] = None,
+    model: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A model other than the shipped one.")
+    ] = None,
+    uncertainty: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A new .nii.gz for the expected error.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Convert the best scan of one study."""
@@ -90,15 +97,17 @@ def convert(
     from sctnode.config.settings import CtSettings
 
     settings = load_settings(config).ct if config else CtSettings()
-    if calibration:
-        settings = settings.model_copy(update={"calibration": calibration})
+    files = {"calibration": calibration, "model": model}
+    settings = settings.model_copy(update={name: path for name, path in files.items() if path})
     output.require_unused(target)
+    if uncertainty:
+        output.require_new_volume(uncertainty, other_than=target)
     with output.progress("Converting"):
         from sctnode.conversion.pipeline import Pipeline
 
-        outcome = Pipeline(settings).convert([source], accept or ())
+        outcome = Pipeline(settings).convert([source], accept or (), bool(uncertainty))
         if outcome.ct:
-            outcome.ct.save(target)
+            outcome.ct.save(target, uncertainty)
     if as_json:
         print(json.dumps([scan.as_json() for scan in outcome.scans], indent=2))
     if outcome.verdict == Verdict.HOLD and not outcome.is_unreadable:

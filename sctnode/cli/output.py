@@ -4,23 +4,43 @@ import sys
 from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sctnode.config.errors import SettingsError, one_line
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 
 def progress(activity: str) -> AbstractContextManager[object]:
     if not sys.stderr.isatty():
         return nullcontext()
+    return console().status(activity)
+
+
+def console() -> "Console":
     from rich.console import Console
 
-    return Console(stderr=True).status(activity)
+    return Console(stderr=True)
 
 
 def require_unused(target: Path) -> None:
     """Two series in one folder, or a file overwritten, could be taken for the wrong patient's."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise SettingsError(f"{target} exists and is not an empty folder; name a new one")
+
+
+def require_new_volume(path: Path, other_than: Path) -> None:
+    from sctnode.dicom_io.volumes import is_volume_file
+
+    if (
+        path.exists()
+        or not is_volume_file(path)
+        or path.resolve().is_relative_to(other_than.resolve())
+    ):
+        raise SettingsError(
+            f"{path} must be a new volume file, such as .nii.gz, outside {other_than}"
+        )
 
 
 def print_scans(scans: list[dict[str, Any]]) -> None:

@@ -47,6 +47,8 @@ class CtSettings(Table):
     voxel_mm: float = Field(default=1, ge=0.5, le=3)
     margin_mm: float = Field(default=20, ge=0, le=100)
     calibration: SettingsPath | None = None
+    model: SettingsPath | None = None
+    tile_memory_mb: float = Field(default=4000, gt=0)
 
 
 class NodeSettings(Table):

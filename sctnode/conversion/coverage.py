@@ -9,8 +9,8 @@ from scipy import ndimage
 
 from sctnode.conversion import grid
 from sctnode.conversion.findings import Check, Finding, Verdict
-from sctnode.conversion.head import SIGNAL_THRESHOLD, head_points_mm
-from sctnode.conversion.intensity import TISSUE_THRESHOLD
+from sctnode.conversion.head import head_points_mm
+from sctnode.conversion.intensity import SIGNAL_THRESHOLD, TISSUE_THRESHOLD
 from sctnode.conversion.rays import OFFSETS_MM, THROUGH_VAULT, brightest_from_outside, cast_rays
 
 FORAMEN_MAGNUM_MM = 150  # below the top of an adult's scalp

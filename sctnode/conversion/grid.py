@@ -8,8 +8,8 @@ import SimpleITK as sitk
 from numpy.typing import ArrayLike, NDArray
 
 from sctnode.config.errors import SctError
+from sctnode.conversion.intensity import AIR_HU
 
-AIR_HU = -1000
 PATIENT_AXES = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0, 1.0)
 
 
@@ -84,11 +84,15 @@ def bin_voxels(image: sitk.Image, up_to_mm: float) -> sitk.Image:
     return image
 
 
+def field_of_view(image: sitk.Image, grid: sitk.Image) -> sitk.Image:
+    """1 at the voxels of `grid` that lie within `image`, and 0 elsewhere."""
+    return resample(image_like(np.ones(image.GetSize()[::-1], np.uint8), image), grid, outside=0)
+
+
 def planning_ct(sct: sitk.Image, mr: sitk.Image, voxel_mm: float, margin_mm: float) -> sitk.Image:
     """The sCT on an axial grid of cubic voxels, with a margin of air on every side."""
     # Where the scanner saw nothing, the network's guess is not passed off as anatomy.
-    scanned = resample(image_like(np.ones(mr.GetSize()[::-1], np.uint8), mr), sct, outside=0)
-    sct = sitk.Mask(sct, scanned, AIR_HU)
+    sct = sitk.Mask(sct, field_of_view(mr, sct), AIR_HU)
     not_air = sitk.GetArrayViewFromImage(sct) > AIR_HU
     if not not_air.any():
         raise SctError("the network finds no tissue in the MR")

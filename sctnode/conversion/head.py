@@ -1,5 +1,7 @@
 """Finding the head in an MR, without the network."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import SimpleITK as sitk
 from numpy.typing import NDArray
@@ -7,10 +9,10 @@ from scipy import ndimage
 
 from sctnode.config.errors import SctError
 from sctnode.conversion import grid
-from sctnode.conversion.intensity import normalise
+from sctnode.conversion.intensity import POOL_MM, SIGNAL_THRESHOLD, normalise
 
-POOL_MM = 4  # noise averages out over this distance
-SIGNAL_THRESHOLD = 0.15  # low, so that skin in a coil's shadow and dim outer slices count
+CROP_MARGIN_MM = 8
+SLAB_BELOW_MM = 40  # a thinner volume has too little context across its slices
 
 
 def standard_image(mr: sitk.Image) -> sitk.Image:
@@ -29,6 +31,28 @@ def head_points_mm(image: sitk.Image, above: float) -> NDArray[np.float64]:
     if not head.any():
         raise SctError("the image shows no tissue")
     return grid.points_mm(coarse, np.argwhere(head)[:, ::-1])
+
+
+def slab_axis(mr: sitk.Image) -> int | None:
+    """The index axis (x, y, z) along which the image is too thin to be a head, if any."""
+    extent_mm = grid.extent_mm(mr)
+    return int(extent_mm.argmin()) if extent_mm.min() < SLAB_BELOW_MM else None
+
+
+def network_input(mr: sitk.Image, voxel_mm: Sequence[float]) -> sitk.Image:
+    """A standard image on an axial grid around the head. A slab keeps its own slices."""
+    if (thin := slab_axis(mr)) is not None:
+        spacing_mm = np.where(np.arange(3) == thin, mr.GetSpacing(), voxel_mm)
+        target = grid.grid_around(
+            grid.corners_mm(mr), mr.GetOrigin(), spacing_mm, mr.GetDirection()
+        )
+        return grid.resample(mr, target)
+    points, corners = head_points_mm(mr, SIGNAL_THRESHOLD), grid.corners_mm(mr)
+    box = np.stack([points.min(axis=0) - CROP_MARGIN_MM, points.max(axis=0) + CROP_MARGIN_MM])
+    reach_mm = max(mr.GetSpacing()) // 2  # thick slices reach well past their centres
+    box = box.clip(corners.min(axis=0) - reach_mm, corners.max(axis=0) + reach_mm)
+    mr = grid.bin_voxels(mr, up_to_mm=min(voxel_mm))
+    return grid.resample(mr, grid.grid_around(box, mr.GetOrigin(), voxel_mm))
 
 
 def largest_parts(mask: NDArray[np.bool_]) -> NDArray[np.bool_]:

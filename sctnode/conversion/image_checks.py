@@ -7,8 +7,8 @@ import SimpleITK as sitk
 
 from sctnode.conversion.coverage import check_coverage
 from sctnode.conversion.findings import Check, Finding
-from sctnode.conversion.head import SIGNAL_THRESHOLD, standard_image
-from sctnode.conversion.intensity import TISSUE_THRESHOLD
+from sctnode.conversion.head import standard_image
+from sctnode.conversion.intensity import SIGNAL_THRESHOLD, TISSUE_THRESHOLD
 from sctnode.conversion.rays import RADII_MM, THROUGH_VAULT, brightest_from_outside, cast_rays
 
 MAX_SLICE_SPACING_MM = 3.0

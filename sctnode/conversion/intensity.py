@@ -7,6 +7,9 @@ from sctnode.config.errors import SctError
 
 BRIGHTEST = 6.0  # times the mean of tissue
 TISSUE_THRESHOLD = 0.3  # below this lie air, bone and noise
+SIGNAL_THRESHOLD = 0.15  # low, so that skin in a coil's shadow and dim outer slices count
+POOL_MM = 4  # noise averages out over this distance
+AIR_HU = -1000
 _SAMPLES = 500_000
 
 

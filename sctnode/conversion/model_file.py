@@ -1,38 +1,72 @@
-"""A trained model on disk: safetensors weights, with their description in its metadata."""
+"""A trained model on disk: safetensors weights, with their description and hash in its metadata."""
 
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+import torch
+from torch import Tensor
 
 from sctnode.config.errors import SctError
-from sctnode.conversion.network import SliceNet
+from sctnode.conversion.paper_network import PaperNet
+from sctnode.conversion.slice_network import SliceNet
+from sctnode.conversion.tensor_file import read_tensors, write_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHIPPED_MODEL = Path(__file__).parent / "models" / "head.safetensors"
+Network = SliceNet | PaperNet
+NETWORKS: dict[str, type[Network]] = {"SliceNet": SliceNet, "PaperNet": PaperNet}
 
 
-def save_model(network: SliceNet, path: Path, training: dict[str, Any]) -> None:
+class Model(NamedTuple):
+    network: Network
+    training: dict[str, Any]  # how it was made, which `sequences` it knows, and how it scored
+    sha256: str  # of the whole file
+
+
+def _content_sha256(weights: dict[str, Tensor], description: dict[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps(description, sort_keys=True).encode())
+    for name in sorted(weights):
+        digest.update(name.encode() + weights[name].numpy().tobytes())
+    return digest.hexdigest()
+
+
+def save_model(network: Network, path: Path, training: dict[str, Any]) -> None:
     weights = {
-        name: (tensor.half() if tensor.is_floating_point() else tensor).cpu().contiguous()
+        name: (tensor.half() if tensor.is_floating_point() else tensor).cpu()
         for name, tensor in network.state_dict().items()
     }
-    description = {"format_version": FORMAT_VERSION, "widths": network.widths, "training": training}
-    save_file(weights, path, metadata={"sctnode": json.dumps(description)})
+    description = {
+        "format_version": FORMAT_VERSION,
+        "network": type(network).__name__,
+        "shape": network.shape,
+        "training": training,
+    }
+    description["sha256"] = _content_sha256(weights, description)
+    write_tensors(path, "model", weights, description)
 
 
-def load_model(path: Path) -> tuple[SliceNet, str]:
-    """Return the network and the SHA-256 of its file."""
+def _from_format_1(weights: dict[str, Tensor], description: dict[str, Any]) -> None:
+    """Format 1 has no output for the error. With zeros there, the class shares alone give it."""
+    description |= {"network": "SliceNet", "shape": {"widths": description["widths"]}}
+    description["training"]["sequences"] = ["FLAIR", "T1", "T1C", "T2"]
+    for name in "head.weight", "head.bias":
+        weights[name] = torch.cat([weights[name], torch.zeros_like(weights[name][:4])])
+
+
+def load_model(path: Path) -> Model:
+    weights, description = read_tensors(path, "model", FORMAT_VERSION)
     try:
-        with safe_open(path, "pt") as file:
-            description = json.loads((file.metadata() or {})["sctnode"])
-        if (version := description["format_version"]) != FORMAT_VERSION:
-            raise SctError(f"model {path} has format {version}; expected {FORMAT_VERSION}")
-        network = SliceNet(description["widths"])
-        network.load_state_dict(load_file(path))
-    except (OSError, SafetensorError, KeyError, ValueError, RuntimeError) as error:
-        raise SctError(f"{path} is not a readable sctnode model: {error!r}") from error
-    return network.eval(), hashlib.sha256(path.read_bytes()).hexdigest()
+        if description["format_version"] == 1:
+            _from_format_1(weights, description)
+        elif description.pop("sha256") != _content_sha256(weights, description):
+            raise SctError(f"model {path} is damaged: its content does not match its hash")
+        network = NETWORKS[description["network"]](**description["shape"])
+        network.load_state_dict(weights)
+        training = description["training"]
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise SctError(f"model {path} does not match its description: {error!r:.200}") from error
+    if not all(tensor.isfinite().all() for tensor in weights.values()):
+        raise SctError(f"model {path} is damaged: some weights are not numbers")
+    return Model(network.eval(), training, hashlib.sha256(path.read_bytes()).hexdigest())

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,11 +12,11 @@ import numpy as np
 import SimpleITK as sitk
 from pydicom.uid import UID, ExplicitVRLittleEndian
 
-from sctnode.config.errors import SctError
+from sctnode.config.errors import SctError, SettingsError
 from sctnode.config.settings import CtSettings, Identity
 from sctnode.conversion import grid
 from sctnode.conversion.calibration import Curve, load_curve
-from sctnode.conversion.findings import Check, Verdict
+from sctnode.conversion.findings import Check, Finding, Verdict
 from sctnode.conversion.header_checks import check_one_patient
 from sctnode.conversion.inspection import MODEL_SEQUENCES, Scan, inspect
 from sctnode.conversion.result_checks import check_result
@@ -34,6 +35,7 @@ class SyntheticCt:
     image: sitk.Image  # int16 HU on an axial grid
     source: Stack | Path
     provenance: Provenance
+    uncertainty_hu: sitk.Image | None = None  # on the same grid
 
     def write_dicom(self, folder: Path, identity: Identity, transfer_syntax: UID) -> UID:
         """Write the series into a new folder, and return its UID."""
@@ -45,13 +47,16 @@ class SyntheticCt:
         folder.mkdir()
         return write_series(header, self.image, folder, transfer_syntax)
 
-    def save(self, target: Path) -> None:
+    def save(self, target: Path, uncertainty_file: Path | None = None) -> None:
         """Write a volume file or a DICOM folder, by the name of `target`, whole or not at all."""
         with staged(target) as draft:
             if is_volume_file(target):
                 write_volume(self.image, draft)
             else:
                 self.write_dicom(draft, Identity(), ExplicitVRLittleEndian)
+            if uncertainty_file and self.uncertainty_hu is not None:
+                with staged(uncertainty_file) as draft:
+                    write_volume(self.uncertainty_hu, draft)
 
 
 @dataclass(frozen=True)
@@ -80,23 +85,34 @@ class Pipeline:
     def __init__(self, settings: CtSettings) -> None:
         self.settings = settings
         self.curve = load_curve(settings.calibration)
+        self.site_sequences = self.generator.sequences if settings.model else None
 
+    @cached_property
     def generator(self) -> "Generator":
-        from sctnode.conversion.generator import shipped_generator  # a held study needs no torch
+        """Loaded once: a file that changes later does not change a running node."""
+        from sctnode.conversion.generator import cached_generator  # a held study needs no torch
 
-        return shipped_generator()
+        try:
+            return cached_generator(self.settings.model, self.settings.tile_memory_mb)
+        except SctError as error:
+            raise SettingsError(str(error)) from error
 
-    def convert(self, paths: Collection[Path], accept: Collection[Check] = ()) -> Outcome:
+    def convert(
+        self, paths: Collection[Path], accept: Collection[Check] = (), uncertainty: bool = False
+    ) -> Outcome:
         """Make one CT from the best scan of one study, unless a check holds it."""
         scans = inspect(paths, accept).scans
+        if self.site_sequences is not None:
+            for each in scans:
+                _hold_unless_trained_on(each, self.site_sequences)
         _require_one_study([scan for scan in scans if scan.verdict != Verdict.IGNORE])
         scan = min(scans, key=_rank, default=None)
         if scan is None or scan.verdict != Verdict.CONVERT:
             return Outcome(scans, scan)
 
-        mr, generator = scan.read_image(), self.generator()
-        sct = generator.generate(mr)
-        sct = grid.planning_ct(sct, mr, self.settings.voxel_mm, self.settings.margin_mm)
+        mr, generator = scan.read_image(), self.generator
+        prediction = generator.generate(mr, uncertainty)
+        sct = grid.planning_ct(prediction.hu, mr, self.settings.voxel_mm, self.settings.margin_mm)
         sct = _within_curve(sct, self.curve)
         scan.add(check_result(sct))
         if scan.obstacles:
@@ -111,7 +127,19 @@ class Pipeline:
             curve_hu=self.curve.hu,
             curve_spr=self.curve.spr,
         )
-        return Outcome(scans, scan, SyntheticCt(sct, scan.source, provenance))
+        doubt = prediction.uncertainty_hu
+        doubt = None if doubt is None else grid.resample(doubt, sct, outside=0)
+        return Outcome(scans, scan, SyntheticCt(sct, scan.source, provenance, doubt))
+
+
+def _hold_unless_trained_on(scan: Scan, trained_on: list[str]) -> None:
+    """A site's model may know fewer sequences than the shipped one. T1 covers T1C."""
+    sequence, known = scan.detection.sequence, {name.rstrip("C") for name in trained_on}
+    if sequence in MODEL_SEQUENCES and sequence.rstrip("C") not in known:
+        message = (
+            f"The sequence is {sequence}, and the model was trained on {', '.join(trained_on)}."
+        )
+        scan.add([Finding(Check.SEQUENCE, message)])
 
 
 def _require_one_study(scans: list[Scan]) -> None:

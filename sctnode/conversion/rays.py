@@ -18,12 +18,16 @@ OFFSETS_MM = _DIRECTIONS[:, None] * RADII_MM[:, None]  # [ray, radius, (x, y, z)
 THROUGH_VAULT = _Z > 0
 
 
+def cranium_centre_mm(image: sitk.Image, tissue_above: float) -> NDArray[np.float64]:
+    head_mm = head_points_mm(image, tissue_above)
+    return np.asarray(head_mm[head_mm[:, 2] > head_mm[:, 2].max() - CRANIUM_HEIGHT_MM].mean(axis=0))
+
+
 def cast_rays(
     image: sitk.Image, tissue_above: float, air: float, order: int = 1
 ) -> NDArray[np.float32]:
     """The image's values as [ray, radius], interpolated to this order."""
-    head_mm = head_points_mm(image, tissue_above)
-    centre_mm = head_mm[head_mm[:, 2] > head_mm[:, 2].max() - CRANIUM_HEIGHT_MM].mean(axis=0)
+    centre_mm = cranium_centre_mm(image, tissue_above)
     indices_zyx = np.moveaxis(grid.indices_xyz(image, centre_mm + OFFSETS_MM), -1, 0)[::-1]
     voxels = sitk.GetArrayViewFromImage(image)
     return np.asarray(

@@ -7,7 +7,7 @@ import numpy as np
 import SimpleITK as sitk
 
 from sctnode.conversion.findings import Check, Finding
-from sctnode.conversion.grid import AIR_HU
+from sctnode.conversion.intensity import AIR_HU
 from sctnode.conversion.rays import RADII_MM, THROUGH_VAULT, cast_rays
 
 BONE_HU = 200

@@ -39,7 +39,7 @@ class Detection:
 
 
 def detect_sequence(frame: Frame) -> Detection:
-    names = _words(f"{frame.text('SeriesDescription')} {frame.text('ProtocolName')}")
+    names = words(f"{frame.text('SeriesDescription')} {frame.text('ProtocolName')}")
     if evidence := _evidence_against_anatomy(frame, names):
         return Detection("OTHER", evidence, anatomical=False)
     detection = _by_parameters(frame, names) or detect_by_name(names)
@@ -52,12 +52,12 @@ def detect_sequence(frame: Frame) -> Detection:
 
 def detect_by_name(name: str) -> Detection:
     for sequence, pattern in _BY_NAME.items():
-        if re.search(pattern, _words(name)):
+        if re.search(pattern, words(name)):
             return Detection(sequence, "its name")
     return Detection("OTHER", "neither its timing nor its name tells the contrast")
 
 
-def _words(name: str) -> str:
+def words(name: str) -> str:
     return re.sub(r"[^a-z0-9+]+", " ", name.lower())
 
 

@@ -21,6 +21,12 @@ MR_IMAGE_CLASSES = (
     uid.EnhancedMRImageStorage,
     uid.LegacyConvertedEnhancedMRImageStorage,
 )
+CT_IMAGE_CLASSES = (
+    uid.CTImageStorage,
+    uid.EnhancedCTImageStorage,
+    uid.LegacyConvertedEnhancedCTImageStorage,
+)
+IMAGE_CLASSES = MR_IMAGE_CLASSES + CT_IMAGE_CLASSES
 _KEYWORDS = """
     SOPClassUID SOPInstanceUID StudyInstanceUID SeriesInstanceUID FrameOfReferenceUID
     PatientID PatientName PatientBirthDate PatientAge PatientPosition StudyDate
@@ -30,6 +36,7 @@ _KEYWORDS = """
     ImageType ComplexImageComponent AcquisitionContrast LossyImageCompression MRAcquisitionType
     ScanningSequence SequenceVariant SequenceName EchoPulseSequence EchoPlanarPulseSequence
     RepetitionTime EchoTime InversionTime FlipAngle DiffusionBValue AngioFlag ContrastBolusAgent
+    SyntheticData
 """
 # Enhanced MR renames some attributes. They are kept under their classic names.
 _RENAMED = {
@@ -60,7 +67,7 @@ _GROUP_TAGS = {tag_for_keyword(keyword) for keyword in _FUNCTIONAL_GROUPS.split(
 
 @dataclass(frozen=True)
 class Frame:
-    """One 2D image, or an object that is no MR image. Attributes go by DICOM keyword."""
+    """One 2D image, or an object that is no MR or CT image. Attributes go by DICOM keyword."""
 
     path: Path
     index: int
@@ -123,11 +130,11 @@ def _frames(path: Path, dataset: pydicom.Dataset) -> list[Frame]:
     common["TransferSyntaxUID"] = _as_text(dataset.file_meta.TransferSyntaxUID)
     if "SeriesInstanceUID" not in common or "SOPClassUID" not in common:
         raise EOFError
-    if dataset.SOPClassUID not in MR_IMAGE_CLASSES:
+    if dataset.SOPClassUID not in IMAGE_CLASSES:
         return [Frame(path, 0, common)]
     if "Rows" not in common:
         raise EOFError
-    if dataset.SOPClassUID == uid.MRImageStorage:
+    if dataset.SOPClassUID in (uid.MRImageStorage, uid.CTImageStorage):
         return [Frame(path, 0, common)]
     for shared in dataset.get("SharedFunctionalGroupsSequence", ()):
         common |= _group_attributes(shared)

@@ -14,7 +14,7 @@ import SimpleITK as sitk
 from numpy.typing import NDArray
 
 from sctnode.config.errors import SctError
-from sctnode.dicom_io.frames import MR_IMAGE_CLASSES, Frame
+from sctnode.dicom_io.frames import IMAGE_CLASSES, Frame
 from sctnode.dicom_io.volumes import require_sane_size
 
 Item = TypeVar("Item")
@@ -129,7 +129,7 @@ def _has_geometry(frame: Frame) -> bool:
         return False
     axes = np.reshape(cosines, (2, 3))
     return bool(
-        frame.text("SOPClassUID") in MR_IMAGE_CLASSES
+        frame.text("SOPClassUID") in IMAGE_CLASSES
         and min(spacing) > 0
         and np.abs(axes @ axes.T - np.eye(2)).max() < 5 * SAME_COSINE
     )

@@ -21,3 +21,8 @@ def image_error(ct_hu: NDArray[Any], sct_hu: NDArray[Any], mask: NDArray[Any]) -
     return ImageError(
         float(error[truth > BODY_ABOVE_HU].mean()), float(error[truth > BONE_ABOVE_HU].mean())
     )
+
+
+def bone_dice(first_hu: NDArray[Any], second_hu: NDArray[Any]) -> float:
+    first, second = first_hu > BONE_ABOVE_HU, second_hu > BONE_ABOVE_HU
+    return float(2 * (first & second).sum() / max(first.sum() + second.sum(), 1))

@@ -52,7 +52,7 @@ def running_node(settings: Settings) -> Iterator[Store]:
         running.callback(scheduler.shutdown)
         running.callback(worker.stopping.set)
 
-        device = pipeline.generator().device  # loads the model, which then stays loaded
+        device = pipeline.generator.device  # loads the model, which then stays loaded
         receiver = Receiver(settings, store)
         receiver.start()
         running.callback(receiver.stop)

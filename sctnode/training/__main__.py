@@ -1,29 +1,50 @@
-"""Rebuild the shipped model: `python -m sctnode.training DATA WORK_FOLDER`."""
+"""Rebuild the shipped model: `python -m sctnode.training DATA WORK`. A second call resumes."""
 
 import argparse
-import logging
+import shutil
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
-from sctnode.training.trainer import train
+from sctnode.conversion.generator import Generator
+from sctnode.training import shipped
+from sctnode.training.cases import Case, write_cases
+from sctnode.training.options import Options
+from sctnode.training.progress import train_with_progress
+from sctnode.training.trainer import MODEL_FILE
 
-SHIPPED_STEPS = 45_000
+# Each round goes on from the one before, which also labels the real volumes for it.
+ROUNDS = (
+    Options(steps=45_000),
+    Options(steps=14_000, peak_rate=1e-3, seed=1),
+    Options(steps=16_000, peak_rate=1e-3, seed=2, batch=16),
+)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="holds paired-slices and label-maps")
-    parser.add_argument("work", type=Path, help="gets pairs.safetensors and head.safetensors")
-    parser.add_argument("--steps", type=int, default=SHIPPED_STEPS)
-    arguments = parser.parse_args()
-    logging.basicConfig(level=logging.INFO, format="%(message)s")
-    training_file = arguments.work / "pairs.safetensors"
-    if not training_file.exists():
-        from sctnode.training.pairs import write_training_file  # needs SimpleITK
+def _training_file(path: Path, cases: Iterable[Case]) -> Path:
+    if not path.exists():
+        write_cases(path, cases)
+    return path
 
-        arguments.work.mkdir(parents=True, exist_ok=True)
-        write_training_file(arguments.data, training_file)
-    train(training_file, arguments.work / "head.safetensors", arguments.steps)
+
+def rebuild(data: Path, work: Path, rounds: Iterable[Options] = ROUNDS) -> None:
+    files = [
+        _training_file(work / "real.safetensors", shipped.real_cases(data)),
+        _training_file(work / "simulated.safetensors", shipped.simulated_cases(data)),
+    ]
+    model = None
+    for number, options in enumerate(rounds, start=1):
+        folder = work / f"round-{number}"
+        if model:
+            labels = shipped.model_labelled_cases(data, Generator(model))
+            files[2:] = [_training_file(folder / "labelled.safetensors", labels)]
+        train_with_progress(files, folder, replace(options, start_from=model))
+        model = folder / MODEL_FILE
+    shutil.copy(folder / MODEL_FILE, work / "head.safetensors")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the reference data")
+    parser.add_argument("work", type=Path, help="gets each round, and head.safetensors")
+    rebuild(**vars(parser.parse_args()))

@@ -37,11 +37,11 @@ PROPERTIES = {
     Tissue.FLUID: Properties(1.0, 4000, 1500, 12, 0.08, 0),
     Tissue.GREY_MATTER: Properties(0.82, 1300, 95, 38, 0.04, 0),
     Tissue.WHITE_MATTER: Properties(0.70, 780, 72, 28, 0.03, 0),
-    Tissue.COMPACT_BONE: Properties(0.10, 700, 45, 1150, 0.5, 120),
-    Tissue.SPONGY_BONE: Properties(0.40, 550, 75, 520, 0.25, 100),
-    Tissue.MUSCLE: Properties(0.70, 1200, 42, 48, 0.12, 5),
-    Tissue.FAT: Properties(0.92, 330, 110, -90, 0.12, 10),
-    Tissue.SKIN: Properties(0.62, 1000, 55, 50, 0.12, 0),
+    Tissue.COMPACT_BONE: Properties(0.10, 700, 45, 1200, 0.4, 120),
+    Tissue.SPONGY_BONE: Properties(0.40, 550, 75, 600, 0.25, 100),
+    Tissue.MUSCLE: Properties(0.70, 1200, 42, 48, 0.16, 5),
+    Tissue.FAT: Properties(0.92, 330, 110, -90, 0.16, 10),
+    Tissue.SKIN: Properties(0.62, 1000, 55, 50, 0.15, 0),
     Tissue.MUCOSA: Properties(0.80, 1250, 110, 35, 0.15, 0),
     Tissue.BLOOD: Properties(0.55, 1600, 50, 48, 0.2, 0),
 }
@@ -65,31 +65,46 @@ _EYE_LABELS = (506, 530)
 def _smooth_noise(
     shape: tuple[int, ...], sigma_mm: float | tuple[float, ...], rng: np.random.Generator
 ) -> NDArray[np.float32]:
-    noise = ndimage.gaussian_filter(rng.standard_normal(shape, np.float32), sigma_mm, mode="wrap")
-    return np.asarray(noise / noise.std())
+    """Noise of unit variance. Its tiles repeat, which costs far less than a whole head of it."""
+    tile = rng.standard_normal((83, 97, 89), np.float32)
+    tile = ndimage.gaussian_filter(tile, sigma_mm, mode="wrap")
+    tile = (tile - tile.mean()) / tile.std()
+    return np.pad(tile, [(0, side) for side in shape], "wrap")[tuple(map(slice, shape))]
 
 
 def tissues_from_labels(labels: NDArray[Any], rng: np.random.Generator) -> NDArray[np.uint8]:
-    """Merge labels into tissues. The maps have no fat, so it is drawn in where fat lies."""
-    tissues = np.full(labels.shape, Tissue.GREY_MATTER, np.uint8)
+    """Merge labels into tissues. The maps have no fat and little marrow, so both are drawn in."""
+    table = np.full(max(labels.max(), *_EYE_LABELS) + 1, Tissue.GREY_MATTER, np.uint8)
     for tissue, numbers in _LABELS.items():
-        tissues[np.isin(labels, numbers)] = tissue
-    head = ndimage.median_filter(labels > 0, 3)
+        table[list(numbers)] = tissue
+    tissues: NDArray[np.uint8] = table[labels]
+    head = ndimage.uniform_filter((labels > 0).astype(np.float32), 3) > 0.5
+    pinholes = head & (labels == 0)
+    tissues[pinholes] = ndimage.maximum_filter(tissues, 3)[pinholes]
     tissues[~head] = Tissue.AIR
+
+    bone = np.isin(tissues, (Tissue.COMPACT_BONE, Tissue.SPONGY_BONE))
+    within_cortex = ndimage.gaussian_filter(bone.astype(np.float32), 1.7)
+    within_cortex += 0.05 * _smooth_noise(labels.shape, 4, rng)
+    tissues[bone & (within_cortex > rng.uniform(0.85, 1))] = Tissue.SPONGY_BONE
+
     for axial_slice in head:
         axial_slice[:] = ndimage.binary_fill_holes(axial_slice)
     depth_mm = ndimage.distance_transform_edt(head)
-    under_skin = depth_mm < rng.uniform(5, 8) + 1.2 * _smooth_noise(labels.shape, 6, rng)
-    between_muscles = np.abs(_smooth_noise(labels.shape, (9, 4, 4), rng)) < 0.22
-    orbit = ndimage.binary_dilation(np.isin(labels, _EYE_LABELS), iterations=9)
-    soft = np.isin(tissues, (Tissue.MUSCLE, Tissue.SKIN)) & (depth_mm > 2)
+    height = np.linspace(0, 1, len(labels))[:, None, None]  # fat thins out towards the vertex
+    fat_mm = rng.uniform(4, 6.5) + (1 - height) * rng.uniform(1, 7)
+    under_skin = depth_mm < fat_mm + 0.8 * _smooth_noise(labels.shape, 8, rng)
+    between_muscles = np.abs(_smooth_noise(labels.shape, (9, 3, 3), rng)) < rng.uniform(0.05, 0.2)
+    eyes = np.isin(labels, _EYE_LABELS)
+    orbit = ndimage.binary_dilation(eyes, iterations=12, mask=~bone)
+    soft = np.isin(tissues, (Tissue.MUSCLE, Tissue.SKIN)) & (depth_mm > rng.uniform(1.5, 3))
     tissues[soft] = np.where(
         (under_skin | between_muscles | orbit)[soft], Tissue.FAT, Tissue.MUSCLE
     )
     return tissues
 
 
-def _signal(sequence: str, rng: np.random.Generator) -> NDArray[np.float64]:
+def _signal(sequence: str, fat_suppressed: bool, rng: np.random.Generator) -> NDArray[np.float64]:
     """Each tissue's brightness, from the spin echo and inversion recovery equations."""
     table = np.array([PROPERTIES[tissue][:3] for tissue in Tissue])
     density, t1_ms, t2_ms = (table * rng.lognormal(0, 0.07, table.shape)).T
@@ -103,17 +118,25 @@ def _signal(sequence: str, rng: np.random.Generator) -> NDArray[np.float64]:
     else:
         recovered, echo_ms = (1 - np.exp(-500 / t1_ms)) ** rng.uniform(1, 1.5), 4.0
     signal = density * recovered * np.exp(-echo_ms / t2_ms)
+    # Marrow runs from red to fatty, and fat from bright to suppressed.
+    signal[Tissue.SPONGY_BONE] *= rng.uniform(0.4, 1.6)
+    signal[Tissue.SKIN] *= rng.uniform(0.5, 1.1)
+    signal[Tissue.FAT] *= rng.uniform(0.1, 0.35) if fat_suppressed else rng.uniform(0.65, 1.1)
     return np.asarray(signal / signal[Tissue.WHITE_MATTER])
 
 
 def simulate_mr(
-    tissues: NDArray[np.uint8], sequence: str, rng: np.random.Generator
+    tissues: NDArray[np.uint8],
+    sequence: str,
+    rng: np.random.Generator,
+    fat_suppressed: bool = False,
 ) -> NDArray[np.float32]:
     """A magnitude image with white matter near 1."""
     texture = np.array([PROPERTIES[tissue].mr_texture for tissue in Tissue], np.float32)
-    mr = _signal(sequence, rng).astype(np.float32)[tissues]
-    mr *= 1 + texture[tissues] * _smooth_noise(tissues.shape, 1.2, rng)
-    real, imaginary = 0.02 * rng.standard_normal((2, *tissues.shape), np.float32)
+    mr = _signal(sequence, fat_suppressed, rng).astype(np.float32)[tissues]
+    grain = _smooth_noise(tissues.shape, 0.9, rng) + _smooth_noise(tissues.shape, (5, 2, 2), rng)
+    mr *= np.exp(texture[tissues] * rng.uniform(0.6, 1.3) * grain)
+    real, imaginary = (0.02 * _smooth_noise(tissues.shape, 0, rng) for _ in range(2))
     return np.asarray(np.hypot(ndimage.gaussian_filter(mr, 0.65) + real, imaginary))
 
 

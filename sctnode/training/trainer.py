@@ -1,108 +1,159 @@
 """The training loop. It imports no imaging library, so it runs on a bare GPU box."""
 
-import logging
-import time
+import json
+import math
+import os
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
-from torch import Tensor
-from torch.nn import functional
+from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from sctnode.conversion.model_file import save_model
-from sctnode.conversion.network import SliceNet, best_device, has_fast_bfloat16
-from sctnode.evaluation.image_error import ImageError, image_error
-from sctnode.training.augmentation import Slice, augment
+from sctnode.config.errors import SctError, SettingsError
+from sctnode.conversion.hardware import best_device, mixed_precision
+from sctnode.conversion.model_file import Model, Network, load_model, save_model
+from sctnode.conversion.paper_network import PaperNet
+from sctnode.conversion.slice_network import SliceNet
+from sctnode.training.cases import Cohort, Pair, read_cases
+from sctnode.training.checkpoint import Checkpoint, History
+from sctnode.training.options import Options, PaperOptions
+from sctnode.training.paper_recipe import PaperRecipe
+from sctnode.training.recipe import Recipe
+from sctnode.training.slice_recipe import SliceRecipe
+from sctnode.training.validation import validate
 
-log = logging.getLogger(__name__)
-
-BATCH = ("train",) * 7 + ("simulated",)
-PEAK_RATE = 2e-3
-WARM_UP_STEPS = 100
-AVERAGE_DECAY = 0.98  # every ten steps
-CHECKPOINT_STEPS = 1000
-CLASS_EDGES_HU = (-500.0, 250.0)  # air | soft tissue | bone
-
-
-def _slice(data: dict[str, Tensor], group: str, index: int) -> Slice:
-    mr, ct, mask, brain = (data[f"{group}.{name}"][index].float() for name in Slice._fields[:4])
-    return Slice(mr, ct, mask, brain, int(data[f"{group}.plane"][index]))
+MODEL_FILE, CHECKPOINT_FILE = "model.safetensors", "checkpoint.safetensors"
 
 
-def _batch(data: dict[str, Tensor], rng: np.random.Generator) -> Tensor:
-    picks = [(group, int(rng.integers(len(data[f"{group}.mr"])))) for group in BATCH]
-    return torch.stack([augment(_slice(data, *pick), rng) for pick in picks])
+class Status(NamedTuple):
+    step: int  # how many are done
+    run: dict[str, Any]
+    history: History
+    device: torch.device
 
 
-def _loss(sct_hu: Tensor, logits: Tensor, ct_hu: Tensor, weight: Tensor) -> Tensor:
-    classes = torch.bucketize(ct_hu[:, 0].contiguous(), ct_hu.new_tensor(CLASS_EDGES_HU))
-    entropy = functional.cross_entropy(logits, classes, reduction="none")[:, None]
-    return (weight * ((sct_hu - ct_hu).abs() / 1000 + 0.15 * entropy)).mean()
+@contextmanager
+def _process_group() -> Iterator[tuple[torch.device, int, int]]:
+    """This process's device and rank, and how many processes torchrun started."""
+    device = best_device()
+    if not distributed.is_torchelastic_launched():
+        yield device, 0, 1
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield device, distributed.get_rank(), distributed.get_world_size()
+    finally:
+        distributed.destroy_process_group()
 
 
-@torch.no_grad()
-def _validate(network: SliceNet, data: dict[str, Tensor], device: torch.device) -> ImageError:
-    errors = []
-    for index in range(len(data["val.mr"])):
-        case = _slice(data, "val", index)
-        sct_hu = network.eval()(case.mr[None, None].to(device))[0][0, 0].cpu()
-        errors.append(image_error(case.ct.numpy(), sct_hu.numpy(), case.mask.numpy()))
-    return ImageError(*np.mean(errors, axis=0).tolist())
+def _recipe(cohort: Cohort, options: Options, start: Model | None, device: torch.device) -> Recipe:
+    paper = options.paper
+    if start and isinstance(start.network, PaperNet) != bool(paper):
+        raise SettingsError("--paper goes with a 3D model to start from, and with no other")
+    try:
+        network = start.network if start else None
+        if paper and not network:
+            network = PaperNet(paper.widths, paper.patch, cohort.voxel_mm, paper.groups)
+    except ValueError as error:
+        raise SettingsError(f"the network cannot have this shape: {error}") from error
+    network = (network or SliceNet()).to(device)
+    if network.voxel_mm != cohort.voxel_mm:
+        raise SettingsError(
+            f"the training file has voxels of {cohort.voxel_mm} mm, and the network needs "
+            f"{network.voxel_mm}; prepare it again"
+        )
+    if isinstance(network, SliceNet):
+        return SliceRecipe(network, options)
+    if any(case.slab_plane is not None for case in cohort.cases):
+        raise SettingsError("the 3D network needs whole heads, and the training file has slices")
+    return PaperRecipe(network, options, paper or PaperOptions())
 
 
-class _Optimiser:
-    """Muon for the inner convolutions, which it fits in fewer steps, and AdamW for the rest."""
-
-    def __init__(self, network: SliceNet) -> None:
-        inner = [p for p in network.parameters() if p.ndim == 4 and min(p.shape[:2]) > 1]
-        self.kernels = [p for p in inner if p is not network.head.weight]
-        self.matrices = [self._as_matrix(kernel.detach()) for kernel in self.kernels]
-        rest = [p for p in network.parameters() if all(p is not k for k in self.kernels)]
-        self.parts = [
-            torch.optim.Muon(self.matrices, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
-            torch.optim.AdamW(rest, weight_decay=0.0),
-        ]
-
-    @staticmethod
-    def _as_matrix(kernel: Tensor) -> Tensor:
-        """Muon takes matrices. A channels-last kernel is one already, so this shares memory."""
-        return kernel.permute(0, 2, 3, 1).view(len(kernel), -1)
-
-    def step(self, rate: float) -> None:
-        for kernel, matrix in zip(self.kernels, self.matrices, strict=True):
-            assert kernel.grad is not None
-            matrix.grad = self._as_matrix(kernel.grad)
-        for part in self.parts:
-            part.param_groups[0]["lr"] = rate
-            part.step()
+def _training_pairs(cohort: Cohort, sequences: Sequence[str]) -> list[Pair]:
+    pairs = cohort.pairs("train")
+    if not (pairs and cohort.pairs("val")):
+        raise SettingsError("training needs one patient to train on and another to validate on")
+    if absent := set(sequences) - {pair.sequence for pair in pairs}:
+        raise SettingsError(f"there is no {', '.join(sorted(absent))} scan to train on")
+    return [pair for pair in pairs if not sequences or pair.sequence in sequences]
 
 
-def train(training_file: Path, model_path: Path, steps: int, seed: int = 0) -> ImageError:
-    """Train from scratch. `model_path` holds the averaged weights of the latest checkpoint."""
-    torch.manual_seed(seed)
-    rng = np.random.default_rng(seed)
-    data, device = load_file(training_file), best_device()
-    network = SliceNet().channels_last().to(device)
-    average = AveragedModel(
-        network, multi_avg_fn=get_ema_multi_avg_fn(AVERAGE_DECAY), use_buffers=True
-    )
-    optimiser = _Optimiser(network)
-    started = time.monotonic()
-    for step in range(1, steps + 1):
-        mr, ct_hu, weight = _batch(data, rng).to(device).split(1, dim=1)
-        with torch.autocast(device.type, torch.bfloat16, enabled=has_fast_bfloat16(device)):
-            sct_hu, logits = network(mr)
-        network.zero_grad()
-        torch.autograd.backward(_loss(sct_hu, logits, ct_hu, weight))
-        optimiser.step(PEAK_RATE * min(step / WARM_UP_STEPS, 1, 1.5 * (1 - (step - 1) / steps)))
-        if step % 10 == 0 or step == steps:
-            average.update_parameters(network)
-        if step % CHECKPOINT_STEPS == 0 or step == steps:
-            assert isinstance(average.module, SliceNet)
-            error = _validate(average.module, data, device)
-            save_model(average.module, model_path, {"steps": step, "seed": seed, **error._asdict()})
-            minutes = (time.monotonic() - started) / 60
-            log.info("step %d/%d, %.0f min: body %.1f, bone %.1f HU", step, steps, minutes, *error)
-    return error
+def _describe(options: Options, pairs: list[Pair], start: Model | None) -> dict[str, Any]:
+    """What a run was, for its checkpoint and its model. Paths stay out: they may name people."""
+    inherited = start.training["sequences"] if start else ()
+    description: dict[str, Any] = json.loads(json.dumps(asdict(options), default=bool))
+    return description | {
+        "steps": options.total_steps,
+        "start_from": start and start.sha256,
+        "sequences": sorted({*inherited, *(pair.sequence for pair in pairs)}),
+        "scans": Counter(f"{pair.case.truth} {pair.sequence}" for pair in pairs),
+        "data_crc32": zlib.crc32(b"".join(p.mr.flatten()[::997].numpy().tobytes() for p in pairs)),
+    }
+
+
+def train(
+    training_files: Sequence[Path],
+    folder: Path,
+    options: Options,
+    on_step: Callable[[Status], object] = lambda status: None,
+) -> History:
+    """Train, or resume the run in `folder`. Its model is that of the latest checkpoint."""
+    with _process_group() as (device, rank, processes):
+        cohort, steps = read_cases(training_files), options.total_steps
+        pairs = _training_pairs(cohort, options.sequences)
+        torch.manual_seed(options.seed)
+        start = load_model(options.start_from) if options.start_from else None
+        recipe = _recipe(cohort, options, start, device)
+        network = recipe.network.train()
+        average = AveragedModel(
+            network, multi_avg_fn=get_ema_multi_avg_fn(recipe.average_decay), use_buffers=True
+        )
+        run = _describe(options, pairs, start) | recipe.description | {"processes": processes}
+        both = nn.ModuleList([network, average])
+        checkpoint = Checkpoint(folder / CHECKPOINT_FILE, run, both, recipe.optimisers)
+        history, losses = checkpoint.restore(), []
+        if (folder / MODEL_FILE).exists() and not checkpoint.path.exists():
+            raise SettingsError(f"{folder} holds a model and no run to resume; name a new folder")
+        shared = DistributedDataParallel(network) if processes > 1 else network
+        if rank == 0 and not history:
+            checkpoint.save(history)  # finds an unwritable folder now, and not in an hour
+        steps_done = history[-1]["step"] if history else 0
+        report = on_step if rank == 0 else lambda status: None
+        report(Status(steps_done, run, history, device))
+
+        for step in range(steps_done + 1, steps + 1):
+            rng = np.random.default_rng([options.seed, step, rank])  # so no state need be saved
+            mr, ct_hu, weight = recipe.batch(pairs, rng).to(device).split(1, dim=1)
+            with mixed_precision(device):
+                output = shared(mr)
+            network.zero_grad()
+            torch.autograd.backward(loss := recipe.loss(output, ct_hu, weight))
+            recipe.step(step)
+            losses.append(loss.detach())
+            is_checkpoint = step % options.checkpoint_steps == 0 or step == steps
+            if is_checkpoint or step % 10 == 0:
+                average.update_parameters(network)
+            if is_checkpoint:
+                if not math.isfinite(mean_loss := float(torch.stack(losses).mean())):
+                    raise SctError(f"training diverged before step {step}; lower the rate")
+                losses.clear()
+            if is_checkpoint and rank == 0:
+                averaged = cast(Network, average.module)
+                errors = validate(averaged, cohort.pairs("val"), device)
+                scores = {sequence: error._asdict() for sequence, error in errors.items()}
+                history.append({"step": step, "loss": mean_loss, "validation": scores})
+                # The model first: a stop in between then only repeats some steps.
+                save_model(averaged, folder / MODEL_FILE, run | history[-1])
+                checkpoint.save(history)
+            report(Status(step, run, history, device))
+        return history

@@ -1,8 +1,8 @@
-"""The network: a 2D residual U-Net from one MR slice to HU, for any plane and sequence."""
+"""The default network: a 2D residual U-Net from one MR slice to HU, for any plane and sequence."""
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,14 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 WIDTHS = (32, 64, 96, 128, 160)
 NOMINAL_HU = (-1000.0, 30.0, 1000.0)  # air, soft tissue, bone
 RESIDUAL_SCALE_HU = 500.0
+# The expected error starts from how torn the network is between the classes.
+SURE_ERROR_HU, TORN_ERROR_HU = 20.0, 600.0
+
+
+class SliceOutput(NamedTuple):
+    hu: Tensor
+    uncertainty_hu: Tensor  # the absolute error to expect
+    logits: Tensor  # of air, soft tissue and bone
 
 
 class NormedConv(nn.Module):
@@ -50,9 +58,11 @@ class SliceNet(nn.Module):
     predicts four pixels at once to restore the full resolution.
     """
 
+    voxel_mm = (1.0, 1.0, 1.0)
+
     def __init__(self, widths: Sequence[int] = WIDTHS) -> None:
         super().__init__()
-        self.widths = tuple(widths)
+        self.shape = {"widths": list(widths)}
         self.down = nn.ModuleList(
             nn.Sequential(
                 NormedConv(inputs, outputs, kernel=6 if inputs == 1 else 3, stride=2),
@@ -64,10 +74,9 @@ class SliceNet(nn.Module):
         upwards = list(pairwise(reversed(widths)))
         self.narrow = nn.ModuleList(NormedConv(wide, slim, kernel=1) for wide, slim in upwards)
         self.up = nn.ModuleList(ResidualBlock(slim) for _, slim in upwards)
-        self.head = nn.Conv2d(widths[0], (len(NOMINAL_HU) + 1) * 4, 3, padding=1)
+        self.head = nn.Conv2d(widths[0], (len(NOMINAL_HU) + 2) * 4, 3, padding=1)
 
-    def forward(self, mr: Tensor) -> tuple[Tensor, Tensor]:
-        """Return HU, and the logits of air, soft tissue and bone."""
+    def forward(self, mr: Tensor) -> SliceOutput:
         rows, columns = mr.shape[-2:]
         # The logarithm spreads out the dark end, where bone, air and CSF must be told apart.
         features = functional.pad(torch.log1p(2 * mr), (0, columns % 2, 0, rows % 2))
@@ -80,10 +89,14 @@ class SliceNet(nn.Module):
             features = up(features[..., : skip.shape[-2], : skip.shape[-1]] + skip)
         # HU are summed in float32: bfloat16 would round bone to steps of 8.
         head = self.head(features).to(torch.float32, memory_format=torch.contiguous_format)
-        logits, residual = functional.pixel_shuffle(head, 2)[..., :rows, :columns].split(3, dim=1)
+        head = functional.pixel_shuffle(head, 2)[..., :rows, :columns]
+        logits, residual, log_error = head.split((3, 1, 1), dim=1)
         nominal = logits.new_tensor(NOMINAL_HU).view(1, -1, 1, 1)
         shares = logits.softmax(dim=1)
-        return (shares * nominal).sum(dim=1, keepdim=True) + RESIDUAL_SCALE_HU * residual, logits
+        hu = (shares * nominal).sum(dim=1, keepdim=True) + RESIDUAL_SCALE_HU * residual
+        torn = 1 - shares.detach().amax(dim=1, keepdim=True)
+        uncertainty_hu = (SURE_ERROR_HU + TORN_ERROR_HU * torn) * log_error.clamp(-4, 4).exp()
+        return SliceOutput(hu, uncertainty_hu, logits)
 
     def channels_last(self) -> Self:
         """The memory layout that convolutions run fastest on."""
@@ -95,14 +108,3 @@ class SliceNet(nn.Module):
         for module in list(self.eval().modules()):
             if isinstance(module, NormedConv):
                 module.fold()
-
-
-def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def has_fast_bfloat16(device: torch.device) -> bool:
-    """Whether the hardware computes bfloat16 itself. Emulating it is slower than float32."""
-    if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))

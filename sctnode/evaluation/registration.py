@@ -1,0 +1,74 @@
+"""Rigid registration of two scans of one head, by mutual information."""
+
+import math
+
+import numpy as np
+import SimpleITK as sitk
+
+from sctnode.config.errors import SctError
+from sctnode.conversion import grid
+from sctnode.conversion.intensity import TISSUE_THRESHOLD
+from sctnode.conversion.rays import cranium_centre_mm
+from sctnode.evaluation.body import SKIN_HU
+
+NODS_DEGREES = (0, -20, 20)  # the turn that differs most between a head coil and a CT's headrest
+CT_WINDOW_HU = (-300, 1200)  # hides the headrest's foam, and metal
+SKULL_RADIUS_MM = 80
+SAMPLES = 30_000
+
+
+def register_rigidly(mr: sitk.Image, ct: sitk.Image) -> sitk.Euler3DTransform:
+    """The transform from MR points to CT points. The MR is normalised, and the CT in HU."""
+    centre_mm = cranium_centre_mm(mr, TISSUE_THRESHOLD)
+    shift_mm = cranium_centre_mm(ct, SKIN_HU) - centre_mm
+    # The first start suits scans that come registered, or that cover different parts of the head.
+    starts = [(0.0, np.zeros(3)), *((np.radians(nod), shift_mm) for nod in NODS_DEGREES)]
+    transforms = [
+        sitk.Euler3DTransform(centre_mm.tolist(), nod, 0, 0, shift.tolist())
+        for nod, shift in starts
+    ]
+    mr, ct = sitk.Clamp(mr, upperBound=3), _windowed(ct)
+    for voxel_mm in 6, 3, 1.5:
+        fixed, moving = (grid.bin_voxels(image, voxel_mm) for image in (mr, ct))
+        costs = [_refine(transform, fixed, moving, voxel_mm) for transform in transforms]
+        if min(costs) == np.inf:
+            raise SctError("the CT could not be registered to the MR")
+        transforms = [transforms[int(np.argmin(costs))]]
+    return transforms[0]
+
+
+def disagreement_mm(sct: sitk.Image, ct: sitk.Image, mr_to_ct: sitk.Euler3DTransform) -> float:
+    """How far the skull moves when the CT is registered again, now to the MR's synthetic CT."""
+    second = sitk.Euler3DTransform(mr_to_ct)
+    fixed, moving = (grid.bin_voxels(_windowed(image), 2) for image in (sct, ct))
+    _refine(second, fixed, moving, step_mm=2)
+    skull_mm = cranium_centre_mm(sct, SKIN_HU) + SKULL_RADIUS_MM * np.vstack(
+        [np.eye(3), -np.eye(3)]
+    )
+    return max(math.dist(mr_to_ct.TransformPoint(p), second.TransformPoint(p)) for p in skull_mm)
+
+
+def _windowed(ct: sitk.Image) -> sitk.Image:
+    windowed: sitk.Image = sitk.Clamp(ct, sitk.sitkFloat32, *CT_WINDOW_HU)
+    return windowed
+
+
+def _refine(
+    transform: sitk.Euler3DTransform, fixed: sitk.Image, moving: sitk.Image, step_mm: float
+) -> float:
+    """Improve the transform in place, and return its cost."""
+    method = sitk.ImageRegistrationMethod()
+    method.SetMetricAsMattesMutualInformation(32)
+    method.SetMetricSamplingStrategy(method.RANDOM)
+    method.SetMetricSamplingPercentage(min(SAMPLES / fixed.GetNumberOfPixels(), 1), seed=1)
+    method.MetricUseFixedImageGradientFilterOff()
+    method.MetricUseMovingImageGradientFilterOff()
+    method.SetInterpolator(sitk.sitkLinear)
+    method.SetOptimizerAsRegularStepGradientDescent(step_mm, step_mm / 100, 100, 0.6, 1e-8)
+    method.SetOptimizerScales([SKULL_RADIUS_MM**2] * 3 + [1] * 3)  # radians, then mm
+    method.SetInitialTransform(transform, inPlace=True)
+    try:
+        method.Execute(fixed, moving)
+    except RuntimeError:  # the two heads do not overlap from this start
+        return np.inf
+    return float(method.GetMetricValue())

@@ -1,0 +1,104 @@
+"""Finding each patient's CT and MR scans in a site's folder."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import SimpleITK as sitk
+
+from sctnode.config.errors import SctError
+from sctnode.conversion.findings import NEVER_ACCEPTED
+from sctnode.conversion.header_checks import check_header, check_one_patient
+from sctnode.conversion.sequence import detect_by_name, detect_sequence, words
+from sctnode.dicom_io.frames import CT_IMAGE_CLASSES, MR_IMAGE_CLASSES, read_headers
+from sctnode.dicom_io.stacks import Stack, sort_into_stacks
+from sctnode.dicom_io.volumes import VOLUME_SUFFIXES, is_volume_file, read_volume
+
+FEWEST_SLICES = 10  # a smaller DICOM stack is a localiser
+_NOT_AN_IMAGE = re.compile(r"\b(dose|seg\w*|labels?|sct|pct|synth\w*|cbct)\b")
+_PLANE_SUFFIX = re.compile(r"[-_ ](axial|coronal|sagittal)$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    content: Stack | Path
+
+    def read_image(self) -> sitk.Image:
+        if isinstance(self.content, Path):
+            image = read_volume(self.content)
+            if image.GetNumberOfComponentsPerPixel() != 1:
+                raise SctError(f"{self.name} has several values a voxel; expected one")
+            return image
+        for finding in check_header(self.content):
+            if finding.check in NEVER_ACCEPTED:
+                raise SctError(f"{self.name}: {finding.message}")
+        return self.content.read_image()
+
+
+@dataclass
+class Patient:
+    """The images in one folder. Folders that share one of their `keys` are of one person."""
+
+    keys: set[str]
+    cts: list[Source] = field(default_factory=list)
+    masks: list[Source] = field(default_factory=list)
+    scans: list[tuple[str, Source]] = field(default_factory=list)  # with their sequences
+    others: list[Source] = field(default_factory=list)
+
+
+def find_patient(folder: Path) -> Patient:
+    patient = Patient({"folder " + _PLANE_SUFFIX.sub("", folder.name).casefold()})
+    volumes = [path for path in sorted(folder.rglob("*")) if is_volume_file(path)]
+    names = {path: _name(path) for path in volumes if not path.name.startswith(".")}
+    is_synthrad = set(names.values()) == {"mr", "ct", "mask"}  # whose heads are all T1
+    for path, name in names.items():
+        source = Source(str(path.relative_to(folder)), path)
+        sequence = detect_by_name(name).sequence
+        if re.search(r"\bmask\b", name):
+            # A mask of the brain or a tumour would leave the skull out of training.
+            (patient.masks if name in ("mask", "body mask") else patient.others).append(source)
+        elif _NOT_AN_IMAGE.search(name):
+            patient.others.append(source)
+        elif sequence != "OTHER" or re.search(r"\bmri?\b", name):
+            patient.scans.append(("T1" if is_synthrad else sequence, source))
+        else:
+            (patient.cts if re.search(r"\bct\b", name) else patient.others).append(source)
+    for stack in _image_stacks(folder):
+        _add_stack(patient, stack)
+    return patient
+
+
+def _name(path: Path) -> str:
+    suffix = next(s for s in VOLUME_SUFFIXES if path.name.lower().endswith(s))
+    return words(path.name[: -len(suffix)]).strip()
+
+
+def _image_stacks(folder: Path) -> Iterator[Stack]:
+    headers = read_headers([folder])
+    if headers.damaged:
+        raise SctError(f"the header of {headers.damaged[0].name} is truncated or damaged")
+    for finding in check_one_patient(headers.frames):
+        raise SctError(finding.message)
+    return (stack for stack in sort_into_stacks(headers.frames) if stack.first.number("Rows"))
+
+
+def _add_stack(patient: Patient, stack: Stack) -> None:
+    first = stack.first
+    source = Source(
+        f"series {first.text('SeriesNumber')} ({first.text('SeriesDescription')})", stack
+    )
+    # An anonymiser may give everyone one ID, but no two people share a study.
+    patient.keys |= {f"study {first.text('StudyInstanceUID')}"}
+    if re.search(r"\d", patient_id := first.text("PatientID")):
+        patient.keys |= {f"id {patient_id}"}
+    sop_class, detection = first.text("SOPClassUID"), detect_sequence(first)
+    if len(stack.frames) < FEWEST_SLICES:
+        patient.others.append(source)
+    elif sop_class in CT_IMAGE_CLASSES and first.text("SyntheticData") != "YES":
+        patient.cts.append(source)
+    elif sop_class in MR_IMAGE_CLASSES and detection.anatomical:
+        patient.scans.append((detection.sequence, source))
+    else:
+        patient.others.append(source)

@@ -1,0 +1,150 @@
+"""From a site's folder of patients to a training file, with a report on every scan."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import SimpleITK as sitk
+
+from sctnode.config.errors import SctError
+from sctnode.conversion import grid
+from sctnode.conversion.generator import cached_generator
+from sctnode.conversion.head import network_input, slab_axis, standard_image
+from sctnode.evaluation.image_error import bone_dice
+from sctnode.evaluation.picture import save_overlay
+from sctnode.evaluation.registration import disagreement_mm, register_rigidly
+from sctnode.training.cases import TRAINING_FILE, Case, Split, write_cases
+from sctnode.training.pairs import make_case
+from sctnode.training.patients import Source, find_patient
+from sctnode.training.true_ct import TrueCt
+
+REPORT_FILE = "report.json"
+LOWEST_BONE_DICE = 0.65  # the CT of another person reaches about 0.6
+LARGEST_OFFSET_MM = 2.0
+
+voxels = sitk.GetArrayFromImage
+
+
+@dataclass(frozen=True)
+class PrepareOptions:
+    register: bool = True
+    keep_flagged: bool = False
+    validation_share: float = 0.15
+    voxel_mm: tuple[float, float, float] = (1.0, 1.0, 1.0)
+
+
+@dataclass
+class Entry:
+    """A line of the report."""
+
+    folder: str
+    scan: str = ""
+    sequence: str = ""
+    use: Split | Literal["left out"] = "left out"
+    reason: str = ""
+    bone_dice: float | None = None
+    offset_mm: float | None = None
+    picture: str = ""
+
+
+class _Splitter:
+    """Deals whole patients out in turn. The first trains, and the second validates."""
+
+    def __init__(self, validation_share: float) -> None:
+        self.share, self.patients = validation_share, 0
+        self.splits: dict[str, Split] = {}
+
+    def split(self, keys: set[str]) -> Split:
+        if len(known := {self.splits[key] for key in keys & self.splits.keys()}) > 1:
+            raise SctError("its name and its patient ID point to two different patients")
+        if not known:
+            due = math.ceil(self.patients * self.share) > math.ceil(
+                (self.patients - 1) * self.share
+            )
+            known, self.patients = {"val" if due else "train"}, self.patients + 1
+        self.splits |= dict.fromkeys(keys, split := known.pop())
+        return split
+
+
+def prepare(
+    patients: Path,
+    output: Path,
+    options: PrepareOptions,
+    track: Callable[[list[Path]], Iterable[Path]] = iter,
+) -> list[Entry]:
+    """Write the training file, the report and the pictures into `output`."""
+    folders = sorted(path for path in patients.iterdir() if path.is_dir() and path != output)
+    if not folders:
+        raise SctError(f"{patients} has no folders; expected one for each patient")
+    # Folders are often named by hospital or date, so their order must not decide the split.
+    folders = [folders[index] for index in np.random.default_rng(0).permutation(len(folders))]
+    preparation = _Preparation(output, options)
+    cases = (case for folder in track(folders) for case in preparation.cases(folder))
+    write_cases(output / TRAINING_FILE, cases, options.voxel_mm)
+    report = sorted(preparation.report, key=lambda entry: entry.folder)
+    (output / REPORT_FILE).write_text(json.dumps([asdict(entry) for entry in report], indent=2))
+    if all(entry.use == "left out" for entry in report):
+        (output / TRAINING_FILE).unlink()
+    return report
+
+
+class _Preparation:
+    def __init__(self, output: Path, options: PrepareOptions) -> None:
+        self.output, self.options = output, options
+        self.splitter = _Splitter(options.validation_share)
+        self.report: list[Entry] = []
+
+    def cases(self, folder: Path) -> Iterator[Case]:
+        """A fault leaves out one scan or one folder, and the rest goes on."""
+        try:
+            patient = find_patient(folder)
+            self.report += [
+                Entry(folder.name, other.name, reason="neither a real CT nor an anatomical MR")
+                for other in patient.others
+            ]
+            truth = TrueCt.read(patient)
+        except SctError as error:
+            self.report.append(Entry(folder.name, reason=str(error)))
+            return
+        for sequence, source in patient.scans:
+            self.report.append(entry := Entry(folder.name, source.name, sequence))
+            try:
+                yield self._case(entry, source, truth, patient.keys)
+            except SctError as error:
+                entry.reason = str(error)
+
+    def _case(self, entry: Entry, source: Source, truth: TrueCt, keys: set[str]) -> Case:
+        mr = standard_image(source.read_image())
+        mr_to_ct = sitk.Euler3DTransform()
+        if self.options.register and slab_axis(mr) is None:
+            mr_to_ct = register_rigidly(mr, truth.ct)
+        self._judge(entry, mr, truth, mr_to_ct)
+        if entry.reason and not (self.options.keep_flagged and entry.bone_dice):
+            raise SctError(entry.reason)
+        image = network_input(mr, self.options.voxel_mm)
+        ct, mask = truth.resampled(image, mr, mr_to_ct)
+        entry.use = split = self.splitter.split(keys)
+        return make_case(split, "real", voxels(ct), mask, [(entry.sequence, voxels(image))])
+
+    def _judge(
+        self, entry: Entry, mr: sitk.Image, truth: TrueCt, mr_to_ct: sitk.Euler3DTransform
+    ) -> None:
+        """The shipped model knows nothing of this CT, so it is an independent judge of the fit."""
+        sct = cached_generator(None).generate(mr).hu
+        ct, mask = truth.resampled(sct, mr, mr_to_ct)
+        entry.bone_dice = round(bone_dice(voxels(ct)[mask], voxels(sct)[mask]), 2)
+        if slab_axis(mr) is None:
+            entry.offset_mm = round(disagreement_mm(sct, truth.ct, mr_to_ct), 1)
+        if entry.bone_dice < LOWEST_BONE_DICE:
+            entry.reason = (
+                f"poor registration: bone Dice {entry.bone_dice}, under {LOWEST_BONE_DICE}"
+            )
+        elif (entry.offset_mm or 0) > LARGEST_OFFSET_MM:
+            entry.reason = f"poor registration: {entry.offset_mm} mm off, over {LARGEST_OFFSET_MM}"
+        if entry.reason:
+            entry.picture = f"flagged-{len(self.report)}.png"
+            save_overlay(grid.resample(mr, sct, outside=0), ct, self.output / entry.picture)

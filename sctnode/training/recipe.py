@@ -1,0 +1,28 @@
+"""What the training loop needs to know of a method."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from numpy.random import Generator
+from torch import Tensor
+from torch.optim import Optimizer
+
+from sctnode.conversion.model_file import Network
+from sctnode.training.cases import Pair
+
+
+class Recipe(Protocol):
+    optimisers: Sequence[Optimizer]
+    average_decay: float  # of the weights that are validated and saved, every ten steps
+    description: dict[str, Any]
+
+    @property
+    def network(self) -> Network: ...
+
+    def batch(self, pairs: list[Pair], rng: Generator) -> Tensor:
+        """[sample, (MR, HU, loss weight), ...]"""
+
+    def loss(self, output: Any, ct_hu: Tensor, weight: Tensor) -> Tensor: ...
+
+    def step(self, step: int) -> None:
+        """Apply the gradients. Steps count from 1."""

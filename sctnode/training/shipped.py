@@ -1,0 +1,94 @@
+"""The cases that the shipped model is trained on, made from the reference data."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import SimpleITK as sitk
+from numpy.typing import NDArray
+from rich.progress import track
+from scipy import ndimage
+
+from sctnode.conversion import grid
+from sctnode.conversion.generator import Generator
+from sctnode.conversion.head import standard_image
+from sctnode.conversion.inspection import inspect
+from sctnode.conversion.intensity import AIR_HU, normalise
+from sctnode.training import simulation
+from sctnode.training.cases import Case, Split
+from sctnode.training.pairs import make_case
+
+DEMO_LABEL_MAP = "02.nii.gz"  # the demo's head, kept out of training
+FAT_SUPPRESSED_SHARE = {"T1": 0.15, "T1C": 0.3, "T2": 0.2, "FLAIR": 0.6}
+# The third patient, the paired volume and the other studies are kept for scoring.
+MULTI_SEQUENCE_PATIENTS = ("patient01", "patient04")
+STUDIES = {"philips-t1": "T1", "siemens-t1-contrast": "T1C"}
+TRUSTED_BELOW_VERTEX_MM = 165  # lower down, the model would only learn its own errors
+
+
+def read_array(path: Path) -> NDArray[Any]:
+    return sitk.GetArrayFromImage(sitk.DICOMOrient(sitk.ReadImage(path), "LPS"))
+
+
+def real_cases(data: Path) -> Iterator[Case]:
+    splits: tuple[Split, ...] = "train", "val"
+    for split in splits:
+        for folder in track(sorted((data / "paired-slices" / split).iterdir()), f"Reading {split}"):
+            mr, ct, mask = (read_array(folder / f"{name}.nii.gz") for name in ("mr", "ct", "mask"))
+            yield make_case(split, "real", ct, mask > 0, [("T1", normalise(mr))])
+
+
+def simulated_cases(data: Path) -> Iterator[Case]:
+    rng = np.random.default_rng(0)
+    paths = [path for path in sorted(data.glob("label-maps/*.gz")) if path.name != DEMO_LABEL_MAP]
+    for path in track(paths, "Simulating"):
+        labels = read_array(path)
+        # No air is added along z, where a map may end within the neck.
+        z, y, x = ndimage.find_objects((labels > 0).astype(np.uint8))[0]
+        labels = np.pad(labels[z, y, x], [(0, 6), (6, 6), (6, 6)])
+        tissues = simulation.tissues_from_labels(labels, rng)
+        scans = [
+            (name, normalise(simulation.simulate_mr(tissues, name, rng, rng.random() < share)))
+            for name, share in FAT_SUPPRESSED_SHARE.items()
+        ]
+        ct = simulation.simulate_ct(tissues, rng)
+        yield make_case("train", "simulated", ct, np.ones(ct.shape, bool), scans)
+
+
+def model_labelled_case(teacher: Generator, scans: Sequence[tuple[str, sitk.Image]]) -> Case:
+    """The first scan's synthetic CT, as the truth for all the registered scans of a patient.
+
+    The vote of three planes is better than any one of them, and T1 better than the other
+    sequences, so the network has something to learn from it.
+    """
+    sct = teacher.generate(scans[0][1]).hu
+    ct, voxels = sitk.GetArrayFromImage(sct), sitk.GetArrayFromImage
+    mask = np.all([_has_data(mr, sct) for _, mr in scans], axis=0) | (ct <= AIR_HU)
+    mask[: max(len(ct) - TRUSTED_BELOW_VERTEX_MM, 0)] = False
+    arrays = [(name, voxels(grid.resample(standard_image(mr), sct))) for name, mr in scans]
+    return make_case("train", "model-labelled", ct, mask, arrays)
+
+
+def _has_data(mr: sitk.Image, target: sitk.Image) -> NDArray[np.bool_]:
+    """Registration leaves a scan with empty outer slices, and the next ones are dim."""
+    near_signal = ndimage.maximum_filter(sitk.GetArrayViewFromImage(mr) != 0, (1, 25, 25))
+    scanned = grid.resample(grid.image_like(near_signal.astype(np.float32), mr), target, outside=0)
+    return np.asarray(
+        ndimage.minimum_filter1d(sitk.GetArrayViewFromImage(scanned) > 0.5, 7, axis=0)
+    )
+
+
+def model_labelled_cases(data: Path, teacher: Generator) -> Iterator[Case]:
+    for patient in MULTI_SEQUENCE_PATIENTS:
+        folder = data / "multi-sequence" / patient
+        names = "T1", "T2", "FLAIR"
+        scans = [(name, sitk.ReadImage(folder / f"{name.lower()}.nii.gz")) for name in names]
+        yield model_labelled_case(teacher, scans)
+    for study, sequence in STUDIES.items():
+        with tempfile.TemporaryDirectory() as unpacked:
+            shutil.unpack_archive(data / "mr" / f"{study}.tar.xz", unpacked, filter="data")
+            mr = inspect([Path(unpacked)]).scans[0].read_image()
+        yield model_labelled_case(teacher, [(sequence, mr)])

@@ -1,0 +1,32 @@
+"""A site's folder of patients, made from the simulated head."""
+
+import numpy as np
+import SimpleITK as sitk
+
+from sctnode.conversion.grid import image_like
+from sctnode.training.demo_head import TISSUE_MAP
+from sctnode.training.simulation import simulate_ct, simulate_mr
+from support import voxels
+
+
+def simulated(kind):
+    """The demo's head as "CT" or as an MR sequence."""
+    tissues, rng = sitk.ReadImage(TISSUE_MAP), np.random.default_rng(0)
+    if kind == "CT":
+        return image_like(simulate_ct(voxels(tissues), rng).astype(np.int16), tissues)
+    return image_like((500 * simulate_mr(voxels(tissues), kind, rng)).astype(np.uint16), tissues)
+
+
+def moved(image, transform):
+    """The same voxels, with each point p now at transform(p)."""
+    return sitk.TransformGeometry(image, transform.GetInverse())
+
+
+def rigid(degrees, shift_mm):
+    return sitk.Euler3DTransform((0, 0, 0), *np.radians(degrees), shift_mm)
+
+
+def save_patient(folder, **images):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, image in images.items():
+        sitk.WriteImage(image, folder / f"{name}.nii")

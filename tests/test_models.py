@@ -1,0 +1,118 @@
+"""Model files, and pointing the product at one."""
+
+import json
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from clinic import Clinic
+from sctnode.config.errors import SctError
+from sctnode.config.settings import CtSettings
+from sctnode.conversion.model_file import SHIPPED_MODEL, load_model, save_model
+from sctnode.conversion.pipeline import Pipeline
+from sctnode.conversion.slice_network import SliceNet
+from support import read_ct, sctnode, voxels
+
+
+def site_model(path, sequences=("T1",)):
+    save_model(load_model(SHIPPED_MODEL).network, path, {"sequences": sequences})
+    return path
+
+
+def rewritten(path, **changes):
+    with safe_open(path, "pt") as file:
+        description = json.loads(file.metadata()["sctnode"]) | changes
+    weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    save_file(weights, path, metadata={"sctnode": json.dumps(description)})
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+def with_other_widths(path):
+    network = SliceNet((8, 16))
+    network.shape = {"widths": [8, 24]}
+    save_model(network, path, {})
+
+
+def with_nan(path):
+    network = SliceNet((8, 16))
+    network.head.bias.data[0] = torch.nan
+    save_model(network, path, {})
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-100]), "not a readable model"),
+        (lambda path: path.unlink(), "not a readable model"),
+        (lambda path: torch.save({}, path), "not a readable model"),
+        (lambda path: save_file({"a": torch.ones(1)}, path), "not an sctnode model"),
+        (flip_a_bit, "does not match its hash"),
+        (lambda path: rewritten(path, training={"sequences": ["T2"]}), "does not match its hash"),
+        (lambda path: rewritten(path, format_version=3), "format 3; expected up to 2"),
+        (with_other_widths, "does not match its description"),
+        (with_nan, "not numbers"),
+    ],
+)
+def test_a_damaged_or_mismatched_model_is_refused(damage, cause, tmp_path):
+    damage(path := site_model(tmp_path / "model.safetensors"))
+    with pytest.raises(SctError, match=cause):
+        load_model(path)
+
+
+def test_a_model_of_format_1_gives_the_same_hu(tmp_path):
+    network = SliceNet((8, 16)).half().float().eval()
+    weights = network.state_dict()
+    weights |= {name: weights[name][:16].clone() for name in ("head.weight", "head.bias")}
+    description = {"format_version": 1, "widths": [8, 16], "training": {"steps": 1}}
+    save_file(weights, tmp_path / "old", metadata={"sctnode": json.dumps(description)})
+    old, mr = load_model(tmp_path / "old"), torch.rand(1, 1, 30, 30)
+    torch.testing.assert_close(old.network(mr).hu, network(mr).hu)
+    assert (old.network(mr).uncertainty_hu >= 20).all()
+    assert old.training == {"steps": 1, "sequences": ["FLAIR", "T1", "T1C", "T2"]}
+
+
+def test_the_node_refuses_to_start_with_a_damaged_model(tmp_path):
+    flip_a_bit(site_model(tmp_path / "site.safetensors"))
+    (clinic := Clinic(tmp_path)).configure('[ct]\nmodel = "site.safetensors"')
+    result = sctnode("serve", "--config", clinic.config)
+    assert result.returncode == 2
+    assert "site.safetensors is damaged" in result.stderr
+
+
+def test_a_running_pipeline_keeps_its_model_and_records_it(head_series, tmp_path):
+    path = site_model(tmp_path / "site.safetensors")
+    sha256, pipeline = load_model(path).sha256, Pipeline(CtSettings(model=path))
+    save_model(SliceNet((8, 16)), path, {"sequences": ["T1"]})
+    assert pipeline.convert([head_series]).ct.provenance.model_sha256 == sha256
+    assert Pipeline(CtSettings(model=path)).generator.model_sha256 != sha256
+
+
+def test_a_sequence_that_a_model_never_saw_is_held(head_series, tmp_path):
+    model = site_model(tmp_path / "t2.safetensors", sequences=["T2"])
+    result = sctnode("convert", head_series, tmp_path / "ct", "--model", model)
+    assert result.returncode == 3
+    assert "[sequence] The sequence is T1, and the model was trained on T2" in result.stderr
+
+
+def test_convert_writes_the_uncertainty_on_the_grid_of_the_ct(head_series, ct_series, tmp_path):
+    doubt_file = tmp_path / "doubt.nii.gz"
+    assert (
+        sctnode("convert", head_series, tmp_path / "ct", "--uncertainty", doubt_file).returncode
+        == 0
+    )
+    ct, doubt = read_ct(tmp_path / "ct"), sitk.ReadImage(doubt_file)
+    np.testing.assert_array_equal(voxels(ct), voxels(read_ct(ct_series)))
+    np.testing.assert_allclose(doubt.GetOrigin(), ct.GetOrigin(), atol=1e-3)
+    in_bone, in_brain = (np.median(voxels(doubt)[abs(voxels(ct) - hu) < 10]) for hu in (700, 30))
+    assert in_bone > 5 * in_brain > 0
+    again = sctnode("convert", head_series, tmp_path / "other", "--uncertainty", doubt_file)
+    assert again.returncode == 2
