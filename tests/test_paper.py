@@ -74,6 +74,13 @@ def test_each_output_feature_has_standardised_weights():
         assert (rows.std(dim=1, correction=0) - 1).abs().max() < 1e-2
 
 
+def test_a_cpu_computes_it_in_float32_under_mixed_precision():
+    network, mr = PaperNet([8, 16], (8, 12, 12), (1, 1, 1)), torch.rand(1, 1, 8, 12, 12)
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = network(mr)
+    assert torch.equal(mixed, network(mr))
+
+
 class Doubling(nn.Module):
     patch = (8, 12, 16)
 

@@ -60,7 +60,8 @@ def test_a_patients_scans_share_one_split(prepared):
 
 def test_the_file_has_each_ct_on_its_mr_and_names_nobody(prepared, tmp_path):
     path = prepared[0] / "pairs.safetensors"
-    assert len(cases := read_cases([path]).cases) == 3
+    cases = read_cases([path]).cases
+    assert len(cases) == 3
     for case in cases:
         mr, ct = case.scans[0][1].float().numpy(), case.ct.numpy()
         assert np.mean(mr[ct < -900] < 0.3) > 0.99

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.utils import parametrize
 
 from sctnode.conversion.intensity import AIR_HU, BRIGHTEST
@@ -17,13 +18,14 @@ HU_SPAN = 5000  # the sigmoid covers -1000 to 4000 HU
 class Standardised(nn.Module):
     """Gives the weights of each output feature zero mean and unit variance."""
 
-    def __init__(self, output_axis: int) -> None:
+    def __init__(self, transposed: bool) -> None:
         super().__init__()
-        self.other_axes = [axis for axis in range(5) if axis != output_axis]
+        self.transposed = transposed
 
     def forward(self, weight: Tensor) -> Tensor:
-        variance, mean = torch.var_mean(weight, self.other_axes, correction=0, keepdim=True)
-        return (weight - mean) * (variance + 1e-10).rsqrt()
+        # Batch norm standardises by the second axis, where a transposed kernel has its outputs.
+        by_output = weight.flatten(2) if self.transposed else weight.flatten(1)[None]
+        return functional.batch_norm(by_output, None, None, training=True, eps=1e-9).view_as(weight)
 
 
 class Residual(nn.Sequential):
@@ -65,7 +67,7 @@ class PaperNet(nn.Module):
         self.head = nn.ConvTranspose3d(joined[-1], 1, 4, 2, 1)
 
     def _unit(self, conv: nn.Conv3d | nn.ConvTranspose3d, activation: nn.Module) -> nn.Sequential:
-        parametrize.register_parametrization(conv, "weight", Standardised(int(conv.transposed)))
+        parametrize.register_parametrization(conv, "weight", Standardised(conv.transposed))
         groups = self.groups or max(conv.out_channels // GROUP_FEATURES, 1)
         return nn.Sequential(conv, nn.GroupNorm(groups, conv.out_channels), activation)
 
@@ -79,10 +81,12 @@ class PaperNet(nn.Module):
 
     def forward(self, mr: Tensor) -> Tensor:
         features, skips = mr / BRIGHTEST, []
-        for down in self.down:
-            skips.append(features := down(features))
-        skips.pop()
-        for up in self.up:
-            features = torch.cat([up(features), skips.pop()], dim=1)
-        share: Tensor = self.head(features).float().sigmoid()
+        # On a CPU, bfloat16 gives the kernels of the tiny lowest level gradients of NaN.
+        with torch.autocast("cpu", enabled=False):
+            for down in self.down:
+                skips.append(features := down(features))
+            skips.pop()
+            for up in self.up:
+                features = torch.cat([up(features), skips.pop()], dim=1)
+            share: Tensor = self.head(features).float().sigmoid()
         return share * HU_SPAN + AIR_HU

@@ -1,4 +1,4 @@
-"""Running the 2D network over a volume: every slice of three planes, which then vote."""
+"""Running the 2D network over a volume: the slices of three planes, which then vote."""
 
 import math
 
@@ -19,7 +19,7 @@ def predict_planes(
     """[HU], or [HU, its uncertainty], for a [z, y, x] volume at 1 mm."""
     outputs = 2 if uncertainty else 1
     if slab_plane is None:
-        votes = [_smoothed(_sweep(network, volume, plane, outputs), plane) for plane in range(3)]
+        votes = [_plane_vote(network, volume, plane, outputs) for plane in range(3)]
         # The median: a plane that grazes the skull is outvoted by the two that cross it.
         a, b, c = (vote[:1] for vote in votes)
         hu = c.clamp(torch.minimum(a, b), torch.maximum(a, b))
@@ -29,7 +29,7 @@ def predict_planes(
     if not uncertainty:
         return hu
     # What each vote expects of its own error, and how far it is from the result.
-    doubt = torch.stack([vote[1:] + (vote[:1] - hu).abs() for vote in votes])
+    doubt = torch.stack([torch.hypot(vote[1:], vote[:1] - hu) for vote in votes])
     return torch.cat([hu, doubt.mean(dim=0)])
 
 
@@ -55,11 +55,14 @@ def _span(signal: Tensor) -> slice:
     return slice(start, start + 16 * math.ceil((last + POOL_MM + MARGIN_MM - start) / 16))
 
 
-def _smoothed(vote: Tensor, plane: int) -> Tensor:
-    """Each slice was judged alone. Averaging it with its neighbours removes the stripes."""
-    slices = vote.movedim(plane + 1, 0)
-    slices[1:-1] = (slices[:-2] + slices[2:]).add_(slices[1:-1]).div_(3)
-    return vote
+def _plane_vote(network: SliceNet, volume: Tensor, plane: int, outputs: int) -> Tensor:
+    """Every second slice is enough: what lies between two, the other planes see in full."""
+    slices = volume.movedim(plane, 0)
+    even = _sweep(network, slices[::2], 0, outputs)
+    vote = even.new_empty(outputs, *slices.shape)
+    vote[:, ::2], vote[:, -1] = even, even[:, -1]
+    vote[:, 1:-1:2] = torch.lerp(even[:, :-1], even[:, 1:], 0.5)
+    return vote.movedim(1, plane + 1)
 
 
 def _slab_vote(network: SliceNet, slab: Tensor, plane: int, outputs: int, view: int) -> Tensor:
