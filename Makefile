@@ -19,6 +19,7 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/accuracy.py $(DATA)
+	$(BIN)/python benchmarks/robustness.py $(DATA)
 	$(BIN)/python benchmarks/speed.py $(DATA)
 
 model: $(READY)

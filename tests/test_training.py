@@ -162,7 +162,7 @@ def test_two_processes_share_their_gradients_and_resume_exactly(pairs, tmp_path)
 
 
 def test_the_trainer_needs_no_imaging_library(pairs, tmp_path):
-    absent = "SimpleITK pydicom pydantic rich typer matplotlib huggingface_hub".split()
+    absent = ["SimpleITK", "pydicom", "pydantic", "rich", "typer", "matplotlib", "huggingface_hub"]
     code = f"""
 import sys; from pathlib import Path
 sys.modules.update(dict.fromkeys({absent}))

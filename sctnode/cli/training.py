@@ -77,7 +77,7 @@ def train(
         list[str] | None, typer.Option(metavar="NAME", help="Train on these sequences only.")
     ] = None,
     batch: Annotated[int | None, typer.Option(min=1, help="Samples a step and process.")] = None,
-    rate: Annotated[float | None, typer.Option(min=0, help="The peak learning rate.")] = None,
+    rate: Annotated[float | None, typer.Option(min=1e-9, help="The peak learning rate.")] = None,
     checkpoint_steps: Annotated[int, typer.Option(min=1, help="Validate and save.")] = 1000,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     paper: Annotated[bool, typer.Option("--paper", help="Train the published 3D network.")] = False,

@@ -12,7 +12,7 @@ from sctnode.config.errors import SettingsError
 from sctnode.conversion.paper_network import PaperNet
 
 OVERLAP = 0.25
-_LIVE_FEATURE_MAPS = 10  # of the first level, at the peak of a pass
+_LIVE_FEATURE_MAPS = 7  # of the first level, at the peak of a pass; measured as 5.6
 
 
 def tiles_at_once(network: PaperNet, memory_mb: float) -> int:

@@ -17,7 +17,7 @@ from sctnode.training.trainer import MODEL_FILE
 ROUNDS = (
     Options(steps=45_000),
     Options(steps=14_000, peak_rate=1e-3, seed=1),
-    Options(steps=16_000, peak_rate=1e-3, seed=2, batch=16),
+    Options(steps=18_000, peak_rate=1e-3, seed=2, batch=16),
 )
 
 

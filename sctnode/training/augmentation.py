@@ -17,6 +17,7 @@ CROP_MM = 160
 REPAINTED_SHARE = 0.2
 REVOLVED_SHARE = 0.06
 THICK_SHARE = 0.3
+SCALP_LOSS_SHARE = 0.25
 FINE_WARP_MM = 1.2
 
 
@@ -43,10 +44,26 @@ def random_crop(pair: Pair, rng: Generator) -> Tensor:
     flat = torch.stack([known, brain])[None]
     known, brain = functional.grid_sample(flat, grid, "nearest", "border", align_corners=False)[0]
 
-    mr = mr.clamp(min=0)
+    mr, ct = mr.clamp(min=0), ct + AIR_HU
     if pair.sequence in ("T1", "T1C") and rng.random() < REPAINTED_SHARE:
         mr = repaint(mr / _brain_brightness(pair), brain, rng)
-    return torch.stack([scanner_flaws(mr, rng), ct + AIR_HU, known])
+    if rng.random() < SCALP_LOSS_SHARE:
+        mr = mr * _scalp_loss(ct > -500, rng)
+    return torch.stack([scanner_flaws(mr, rng), ct, known])
+
+
+def _scalp_loss(body: Tensor, rng: Generator) -> Tensor:
+    """A gain that hides some scalp: the field of view grazes the head, or a patch is dark."""
+    if rng.random() < 0.6:
+        angle = rng.uniform(0, math.pi)  # upwards
+        line = torch.arange(CROP_MM)
+        height_mm = math.cos(angle) * line + math.sin(angle) * line[:, None]
+        cut_mm = height_mm.where(body, -CROP_MM).max() - rng.uniform(1, 7)
+        return ((cut_mm - height_mm) / rng.uniform(1, 5) + 0.5).clamp(0, 1)
+    reach = int(rng.integers(3, 8))
+    near_air = functional.avg_pool2d(1 - body[None].float(), 2 * reach + 1, 1, reach)[0]
+    patches = (smooth_field(CROP_MM, 6, rng) + rng.uniform(-0.7, 0.5)).clamp(0, 1)
+    return 1 - patches * (rng.uniform(2, 6) * near_air).clamp(max=0.95)
 
 
 def _slice_index(case: Case, plane: int, rng: Generator) -> int:

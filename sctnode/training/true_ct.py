@@ -29,7 +29,8 @@ class TrueCt:
                 f"{len(patient.masks)} mask(s); expected one CT, some MR and at most one mask"
             )
         ct = sitk.Cast(sitk.DICOMOrient(patient.cts[0].read_image(), "LPS"), sitk.sitkFloat32)
-        lowest, highest = sitk.MinimumMaximum(ct)
+        hu = sitk.GetArrayViewFromImage(ct)
+        lowest, highest = hu.min(), hu.max()  # NaN if any voxel is
         if not (lowest < -800 and highest > BONE_ABOVE_HU):
             raise SctError(
                 f"the CT runs from {lowest:g} to {highest:g}; expected air and bone in HU"
