@@ -21,6 +21,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/accuracy.py $(DATA)
 	$(BIN)/python benchmarks/robustness.py $(DATA)
 	$(BIN)/python benchmarks/speed.py $(DATA)
+	$(BIN)/python benchmarks/training_speed.py $(DATA)
 
 model: $(READY)
 	$(BIN)/python -m sctnode.training $(DATA) build/model

@@ -73,6 +73,8 @@ def main(data, scratch):
         mr = inspect([study]).scans[0].read_image()
         sctnode.synthesize(mr)  # loads the model
         report("synthesize", [seconds(sctnode.synthesize, mr) for _ in range(RUNS)])
+        with_doubt = sctnode.synthesize_with_uncertainty
+        report("with uncertainty", [seconds(with_doubt, mr) for _ in range(RUNS)])
         time_command("inspect", study)
         time_command("convert", study, scratch / "ct", output=scratch / "ct")
         clinic = time_node(study, scratch)

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy.stats import spearmanr
 
 import sctnode
@@ -12,6 +14,7 @@ from sctnode.conversion.generator import Generator
 from sctnode.conversion.grid import image_like
 from sctnode.conversion.inspection import inspect
 from sctnode.conversion.model_file import SHIPPED_MODEL, load_model
+from sctnode.conversion.planes import predict_planes
 from sctnode.conversion.result_checks import measure_skull
 from sctnode.evaluation.image_error import bone_dice, image_error
 from sctnode.training.shipped import MULTI_SEQUENCE_PATIENTS
@@ -46,8 +49,8 @@ def held_out_scts(data):
 def test_the_shipped_model_meets_its_validation_limits(validation):
     body_hu, bone_hu = np.mean([image_error(c.ct, c.sct, c.mask) for c in validation], axis=0)
     assert len(validation) == 54
-    assert body_hu <= 72
-    assert bone_hu <= 240
+    assert body_hu <= 63
+    assert bone_hu <= 205
     assert SHIPPED_MODEL.stat().st_size <= 25e6
 
 
@@ -116,6 +119,19 @@ def test_what_is_no_mr_volume_is_refused(image, cause):
         sctnode.synthesize(image)
 
 
+def passes_through(mr):
+    return mr, torch.full_like(mr, 20)
+
+
+@given(st.tuples(*[st.integers(5, 14)] * 3), st.sampled_from([None, 0, 1, 2]))
+def test_the_votes_put_every_voxel_back_in_its_place(shape, slab_plane):
+    z, y, x = torch.meshgrid(*(torch.arange(float(side)) for side in shape), indexing="ij")
+    ramp = 1 + z + 20 * y + 400 * x
+    hu, doubt = predict_planes(passes_through, ramp, slab_plane, uncertainty=True)[:, :-1, :-1, :-1]
+    torch.testing.assert_close(hu, ramp[:-1, :-1, :-1])
+    assert (doubt == 20).all()
+
+
 def test_the_fast_path_agrees_with_the_plain_network(coronal):
     mr = torch.from_numpy(voxels(coronal)[None, :, 0][None].astype(np.float32)) / 500
     network = load_model(SHIPPED_MODEL).network
@@ -145,7 +161,7 @@ def test_asking_for_the_uncertainty_leaves_the_ct_as_it_is(coronal):
 @pytest.mark.parametrize("sequence", ["t2", "flair"])
 def test_the_sequences_of_a_patient_kept_out_of_training_agree(sequence, held_out_scts):
     t1, other = held_out_scts["t1"], held_out_scts[sequence]
-    most_hu, least_dice = {"t2": (55, 0.85), "flair": (90, 0.75)}[sequence]
+    most_hu, least_dice = {"t2": (42, 0.88), "flair": (55, 0.85)}[sequence]
     assert np.abs(other - t1).mean() <= most_hu
     assert bone_dice(t1, other) >= least_dice
 

@@ -62,10 +62,8 @@ class _Splitter:
         if len(known := {self.splits[key] for key in keys & self.splits.keys()}) > 1:
             raise SctError("its name and its patient ID point to two different patients")
         if not known:
-            due = math.ceil(self.patients * self.share) > math.ceil(
-                (self.patients - 1) * self.share
-            )
-            known, self.patients = {"val" if due else "train"}, self.patients + 1
+            before, now = (math.ceil(n * self.share) for n in (self.patients - 1, self.patients))
+            known, self.patients = {"val" if now > before else "train"}, self.patients + 1
         self.splits |= dict.fromkeys(keys, split := known.pop())
         return split
 
