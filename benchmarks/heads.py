@@ -1,16 +1,14 @@
 """Every real head in three planes, to judge by eye: `python benchmarks/heads.py DATA OUT`."""
 
-import shutil
 import sys
-import tempfile
 from pathlib import Path
 
 import SimpleITK as sitk
 
 from sctnode.conversion import grid
 from sctnode.conversion.generator import Generator
-from sctnode.conversion.inspection import inspect
 from sctnode.evaluation.picture import save_picture
+from sctnode.training.shipped import study_scans
 
 STUDIES = "philips-t1 xa-enhanced-t1 siemens-t1-t2 siemens-t1-contrast prone-2d-t1 ge-pd"
 
@@ -19,9 +17,8 @@ def real_heads(data):
     for path in data / "paired-volume" / "mr.nii.gz", *sorted(data.glob("multi-sequence/*/*")):
         yield f"{path.parent.name}-{path.name.split('.')[0]}", sitk.ReadImage(path)
     for study in STUDIES.split():
-        with tempfile.TemporaryDirectory() as folder:
-            shutil.unpack_archive(data / "mr" / f"{study}.tar.xz", folder)
-            for scan in inspect([Path(folder)]).scans:
+        with study_scans(data, study) as scans:
+            for scan in scans:
                 if scan.verdict != "ignore":
                     yield f"{study}-{scan.detection.sequence}", scan.read_image()
 

@@ -1,8 +1,6 @@
 """How a model holds up on flawed scans: `python benchmarks/robustness.py DATA [MODEL]`."""
 
-import shutil
 import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +11,9 @@ from scipy import ndimage
 import sctnode
 from sctnode.conversion import grid
 from sctnode.conversion.head import standard_image
-from sctnode.conversion.inspection import inspect
 from sctnode.evaluation.body import brain_mask
 from sctnode.evaluation.image_error import image_error
+from sctnode.training.shipped import study_scans
 
 
 def bias_field(mr, brain):
@@ -72,9 +70,8 @@ def main(data, model):
     for flaw, rows in errors.items():
         print("val, {}: MAE body {:.1f}, bone {:.1f} HU".format(flaw, *np.mean(rows, axis=0)))
 
-    with tempfile.TemporaryDirectory() as folder:
-        shutil.unpack_archive(data / "mr" / "siemens-t1-t2.tar.xz", folder)
-        head = standard_image(inspect([Path(folder)]).scans[0].read_image())
+    with study_scans(data, "siemens-t1-t2") as scans:
+        head = standard_image(scans[0].read_image())
     head = grid.resample(head, grid.grid_around(grid.corners_mm(head), head.GetOrigin(), 1), 0)
     clean = voxels(sctnode.synthesize(head, model))
     inside = ndimage.binary_erosion(voxels(head) > 0, iterations=2)

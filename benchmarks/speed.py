@@ -31,16 +31,21 @@ def seconds(action, *arguments):
     return time.perf_counter() - started
 
 
+def cold_run(*arguments):
+    """A command's seconds and GB. GNU time gives the child's own peak memory."""
+    command = ["time", "-f", "%e %M", sys.executable, "-m", "sctnode", *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    elapsed, kilobytes = map(float, result.stderr.split()[-2:])
+    return elapsed, kilobytes / 2**20
+
+
 def time_command(*arguments, output=None):
-    """From a cold start. GNU time gives the child's own peak memory."""
     runs = []
     for _ in range(RUNS):
-        command = ["time", "-f", "%e %M", sys.executable, "-m", "sctnode", *arguments]
-        result = subprocess.run(command, capture_output=True, text=True, check=True)
-        runs.append([float(number) for number in result.stderr.split()[-2:]])
+        runs.append(cold_run(*arguments))
         if output:
             shutil.rmtree(output)
-    report(f"sctnode {arguments[0]}, {runs[-1][1] / 2**20:.2f} GB", [run[0] for run in runs])
+    report(f"sctnode {arguments[0]}, {runs[-1][1]:.2f} GB", [run[0] for run in runs])
 
 
 def time_node(study, scratch):

@@ -1,16 +1,14 @@
 """The timings of `prepare` and `train`: `python benchmarks/training_speed.py DATA`."""
 
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from speed import cold_run
+
 
 def timed(name, *arguments):
-    command = ["time", "-f", "%e %M", sys.executable, "-m", "sctnode", *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
-    seconds, kilobytes = map(float, result.stderr.split()[-2:])
-    print(f"{name}: {seconds:.0f} s, {kilobytes / 2**20:.1f} GB", flush=True)
+    print("{}: {:.0f} s, {:.1f} GB".format(name, *cold_run(*arguments)), flush=True)
 
 
 def main(data, scratch):

@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from scipy import ndimage
 from sctnode.conversion import grid
 from sctnode.conversion.generator import Generator
 from sctnode.conversion.head import standard_image
-from sctnode.conversion.inspection import inspect
+from sctnode.conversion.inspection import Scan, inspect
 from sctnode.conversion.intensity import AIR_HU, normalise
 from sctnode.training import simulation
 from sctnode.training.cases import Case, Split
@@ -31,6 +32,14 @@ TRUSTED_BELOW_VERTEX_MM = 165  # lower down, the model would only learn its own 
 
 def read_array(path: Path) -> NDArray[Any]:
     return sitk.GetArrayFromImage(sitk.DICOMOrient(sitk.ReadImage(path), "LPS"))
+
+
+@contextmanager
+def study_scans(data: Path, study: str) -> Iterator[list[Scan]]:
+    """The scans of an archive in `mr/`, which can be read until the block ends."""
+    with tempfile.TemporaryDirectory() as unpacked:
+        shutil.unpack_archive(data / "mr" / f"{study}.tar.xz", unpacked, filter="data")
+        yield inspect([Path(unpacked)]).scans
 
 
 def real_cases(data: Path) -> Iterator[Case]:
@@ -88,7 +97,6 @@ def model_labelled_cases(data: Path, teacher: Generator) -> Iterator[Case]:
         scans = [(name, sitk.ReadImage(folder / f"{name.lower()}.nii.gz")) for name in names]
         yield model_labelled_case(teacher, scans)
     for study, sequence in STUDIES.items():
-        with tempfile.TemporaryDirectory() as unpacked:
-            shutil.unpack_archive(data / "mr" / f"{study}.tar.xz", unpacked, filter="data")
-            mr = inspect([Path(unpacked)]).scans[0].read_image()
+        with study_scans(data, study) as (first, *_):
+            mr = first.read_image()
         yield model_labelled_case(teacher, [(sequence, mr)])
