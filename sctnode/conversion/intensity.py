@@ -18,7 +18,7 @@ def normalise(mr: NDArray[np.generic]) -> NDArray[np.float32]:
     # Resampling tools pad with NaN where they had no data.
     values = mr.astype(np.float32)
     finite = np.isfinite(values)
-    sample = values[finite]
+    sample = values.ravel() if (all_finite := finite.all()) else values[finite]
     sample = sample[:: sample.size // _SAMPLES | 1]
     darkest, brightest = np.percentile(sample, [1, 99.9]) if sample.size else (0, 0)
     if brightest <= darkest:
@@ -29,5 +29,6 @@ def normalise(mr: NDArray[np.generic]) -> NDArray[np.float32]:
         tissue_mean = sample[sample > TISSUE_THRESHOLD * tissue_mean].mean()
     values -= darkest
     values /= tissue_mean
-    values[~finite] = 0
+    if not all_finite:
+        values[~finite] = 0
     return values.clip(0, BRIGHTEST, out=values)

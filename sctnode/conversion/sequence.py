@@ -72,7 +72,7 @@ def _evidence_against_anatomy(frame: Frame, names: str) -> str | None:
         return "an echo-planar readout"
     if frame.number("DiffusionBValue") > 0:
         return "diffusion weighting"
-    for pulse_name in frame.text("SequenceName"), frame.text("PhilipsTechnique"):
+    for pulse_name in frame.text("SequenceName"), frame.text("VendorSequenceName"):
         if match := _NOT_ANATOMY_PULSES.search(pulse_name):
             return f"a pulse sequence of the kind {match[0]}"
     if match := _NOT_ANATOMY_NAMES.search(names):

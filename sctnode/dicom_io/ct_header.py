@@ -8,6 +8,7 @@ import pydicom
 from pydicom import Dataset
 
 from sctnode.config.settings import Identity
+from sctnode.dicom_io.files import read_header
 from sctnode.dicom_io.stacks import Stack
 from sctnode.dicom_io.writing import decimals, derived_uid
 
@@ -41,7 +42,7 @@ class Provenance:
 
 
 def ct_header(source: Stack, identity: Identity, provenance: Provenance) -> Dataset:
-    mr = pydicom.dcmread(source.first.path, stop_before_pixels=True)
+    mr = read_header(source.first.path).dataset
     ct = Dataset()
     _copy_patient_and_study(ct, mr, source.fingerprint)
     ct.SeriesNumber = SERIES_NUMBER_OFFSET + int(source.first.number("SeriesNumber")) % 10**9

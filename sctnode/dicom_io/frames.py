@@ -1,20 +1,18 @@
 """Headers in: every image, classic or Enhanced, becomes frames with one flat set of attributes."""
 
+import itertools
 import math
-import os
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import pydicom
 from pydicom import uid
-from pydicom.datadict import add_private_dict_entry, tag_for_keyword
 from pydicom.errors import InvalidDicomError
-from pydicom.multival import MultiValue
 
 from sctnode.config.errors import SctError
+from sctnode.dicom_io.attributes import Attributes, read_attributes, read_functional_groups
+from sctnode.dicom_io.files import list_files, read_header
+from sctnode.dicom_io.processes import in_processes
 
 MR_IMAGE_CLASSES = (
     uid.MRImageStorage,
@@ -27,42 +25,8 @@ CT_IMAGE_CLASSES = (
     uid.LegacyConvertedEnhancedCTImageStorage,
 )
 IMAGE_CLASSES = MR_IMAGE_CLASSES + CT_IMAGE_CLASSES
-_KEYWORDS = """
-    SOPClassUID SOPInstanceUID StudyInstanceUID SeriesInstanceUID FrameOfReferenceUID
-    PatientID PatientName PatientBirthDate PatientAge PatientPosition StudyDate
-    SeriesNumber SeriesDescription ProtocolName AcquisitionNumber TemporalPositionIdentifier
-    Rows Columns SamplesPerPixel PhotometricInterpretation RescaleSlope RescaleIntercept
-    ImagePositionPatient ImageOrientationPatient PixelSpacing SliceThickness SpacingBetweenSlices
-    ImageType ComplexImageComponent AcquisitionContrast LossyImageCompression MRAcquisitionType
-    ScanningSequence SequenceVariant SequenceName EchoPulseSequence EchoPlanarPulseSequence
-    RepetitionTime EchoTime InversionTime FlipAngle DiffusionBValue AngioFlag ContrastBolusAgent
-    SyntheticData
-"""
-# Enhanced MR renames some attributes. They are kept under their classic names.
-_RENAMED = {
-    "FrameType": "ImageType",
-    "EffectiveEchoTime": "EchoTime",
-    "InversionTimes": "InversionTime",
-    "PulseSequenceName": "SequenceName",
-    "TemporalPositionIndex": "TemporalPositionIdentifier",
-    "ContrastBolusAgentAdministered": "ContrastBolusAgent",
-}
-_NAMES = {tag_for_keyword(k): _RENAMED.get(k, k) for k in (*_KEYWORDS.split(), *_RENAMED)}
-_PRIVATE = {
-    "SiemensImageType": (0x0021, 0x75, "SIEMENS MR SDI 02"),
-    "PhilipsTechnique": (0x2001, 0x20, "Philips Imaging DD 001"),
-}
-# In implicit VR, pydicom leaves private elements as bytes unless it knows them.
-add_private_dict_entry("SIEMENS MR SDI 02", 0x002110FE, "SQ", "Frame Information")
-add_private_dict_entry("SIEMENS MR SDI 02", 0x00211075, "CS", "Image Type", "1-n")
-# Only these functional groups describe the frame itself; others describe images it refers to.
-_FUNCTIONAL_GROUPS = """
-    PixelMeasuresSequence PlanePositionSequence PlaneOrientationSequence FrameContentSequence
-    PixelValueTransformationSequence MRImageFrameTypeSequence MREchoSequence MRModifierSequence
-    MRTimingAndRelatedParametersSequence MRDiffusionSequence ContrastBolusUsageSequence
-    UnassignedSharedConvertedAttributesSequence UnassignedPerFrameConvertedAttributesSequence
-"""
-_GROUP_TAGS = {tag_for_keyword(keyword) for keyword in _FUNCTIONAL_GROUPS.split()}
+MAX_FILES = 200_000
+MANY_FILES = 150  # from here on, starting more processes pays
 
 
 @dataclass(frozen=True)
@@ -71,7 +35,8 @@ class Frame:
 
     path: Path
     index: int
-    attributes: dict[str, tuple[str, ...]]
+    attributes: Attributes
+    pixel_offset: int = 0
 
     def values(self, keyword: str) -> tuple[str, ...]:
         return self.attributes.get(keyword, ())
@@ -100,74 +65,45 @@ class Headers:
 
 def read_headers(paths: Iterable[Path]) -> Headers:
     """Read files, and all files below folders, whatever their names."""
-    frames, damaged, not_dicom = [], [], 0
-    for path in dict.fromkeys(file for root in paths for file in _files(root)):
-        with path.open("rb") as file:
-            try:
-                frames += _frames(path, pydicom.dcmread(file, stop_before_pixels=True))
-            except InvalidDicomError:
-                not_dicom += 1
-            except Exception:  # a parser meets damage with any kind of error
-                damaged.append(path)
-    return Headers(frames, damaged, not_dicom)
+    found = (file for root in paths for file in list_files(root))
+    files = list(dict.fromkeys(itertools.islice(found, MAX_FILES + 1)))
+    if len(files) > MAX_FILES:
+        raise SctError(f"there are over {MAX_FILES:,} files; name one study's folder")
+    results = list((in_processes if len(files) >= MANY_FILES else map)(_try_frames, files))
+    return Headers(
+        frames=[frame for frames in results for frame in frames or ()],
+        damaged=[path for path, frames in zip(files, results, strict=True) if frames is None],
+        not_dicom=results.count([]),
+    )
 
 
-def _files(root: Path) -> Iterator[Path]:
-    def refuse(error: OSError) -> None:
-        raise SctError(f"cannot read {error.filename}: {error.strerror}")
-
-    if root.is_file():
-        yield root
-        return
-    for folder, _, names in sorted(os.walk(root, onerror=refuse)):
-        yield from (path for name in sorted(names) if (path := Path(folder, name)).is_file())
-
-
-def _frames(path: Path, dataset: pydicom.Dataset) -> list[Frame]:
-    if dataset.file_meta.get("MediaStorageSOPClassUID") == uid.MediaStorageDirectoryStorage:
+def _try_frames(path: Path) -> list[Frame] | None:
+    """No frames for a file that is not DICOM, and None for one that cannot be read."""
+    try:
+        return _frames(path)
+    except InvalidDicomError:
         return []
-    common = _attributes(dataset)
-    common["TransferSyntaxUID"] = _as_text(dataset.file_meta.TransferSyntaxUID)
-    if "SeriesInstanceUID" not in common or "SOPClassUID" not in common:
+    except Exception:  # a parser meets damage with any kind of error
+        return None
+
+
+def _frames(path: Path) -> list[Frame]:
+    dataset, transfer_syntax, pixel_offset = read_header(path)
+    common = read_attributes(dataset) | {"TransferSyntaxUID": (str(transfer_syntax),)}
+    whole = Frame(path, 0, common, pixel_offset)
+    (sop_class,) = whole.values("SOPClassUID")
+    if sop_class not in IMAGE_CLASSES:
+        return [whole]
+    if "SeriesInstanceUID" not in common or "Rows" not in common:
         raise EOFError
-    if dataset.SOPClassUID not in IMAGE_CLASSES:
-        return [Frame(path, 0, common)]
-    if "Rows" not in common:
-        raise EOFError
-    if dataset.SOPClassUID in (uid.MRImageStorage, uid.CTImageStorage):
-        return [Frame(path, 0, common)]
+    if sop_class in (uid.MRImageStorage, uid.CTImageStorage):
+        return [whole]
     for shared in dataset.get("SharedFunctionalGroupsSequence", ()):
-        common |= _group_attributes(shared)
+        common |= read_functional_groups(shared)
     per_frame = dataset.PerFrameFunctionalGroupsSequence
-    if len(per_frame) != dataset.NumberOfFrames:
+    if not 0 < len(per_frame) == whole.number("NumberOfFrames"):
         raise EOFError
-    return [Frame(path, i, common | _group_attributes(item)) for i, item in enumerate(per_frame)]
-
-
-def _group_attributes(groups: pydicom.Dataset) -> dict[str, tuple[str, ...]]:
-    found: dict[str, tuple[str, ...]] = {}
-    for group in groups:
-        if group.VR == "SQ" and group.value:
-            read = _attributes if group.tag in _GROUP_TAGS else _private_attributes
-            found |= read(group.value[0])
-    return found
-
-
-def _attributes(dataset: pydicom.Dataset) -> dict[str, tuple[str, ...]]:
-    present = {int(tag) for tag in dataset.keys()}  # noqa: SIM118 (iterating would parse all)
-    found = {name: _as_text(dataset[tag].value) for tag, name in _NAMES.items() if tag in present}
-    return {name: values for name, values in found.items() if values} | _private_attributes(dataset)
-
-
-def _private_attributes(dataset: pydicom.Dataset) -> dict[str, tuple[str, ...]]:
-    found = {}
-    for name, address in _PRIVATE.items():
-        with suppress(KeyError):
-            found[name] = _as_text(dataset.get_private_item(*address).value)
-    return found
-
-
-def _as_text(value: Any) -> tuple[str, ...]:
-    values = value if isinstance(value, MultiValue | list) else [value]
-    texts = tuple("" if item is None else str(item).strip() for item in values)
-    return texts if any(texts) else ()
+    return [
+        Frame(path, index, common | read_functional_groups(groups), pixel_offset)
+        for index, groups in enumerate(per_frame)
+    ]

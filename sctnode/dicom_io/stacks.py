@@ -4,17 +4,15 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from functools import cache, cached_property
-from pathlib import Path
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
-import pydicom
 import SimpleITK as sitk
 from numpy.typing import NDArray
 
-from sctnode.config.errors import SctError
 from sctnode.dicom_io.frames import IMAGE_CLASSES, Frame
+from sctnode.dicom_io.pixels import pixel_hashes, read_voxels
 from sctnode.dicom_io.volumes import require_sane_size
 
 Item = TypeVar("Item")
@@ -26,6 +24,7 @@ _SPLIT_BY_TEXT = (
     "SOPClassUID",
     "ImageType",
     "ComplexImageComponent",
+    "GeComponent",
     "TemporalPositionIdentifier",
     "Rows",
     "Columns",
@@ -77,17 +76,7 @@ class Stack:
     def read_image(self) -> sitk.Image:
         size = int(self.first.number("Columns")), int(self.first.number("Rows")), len(self.frames)
         require_sane_size(size, self.spacing_mm)
-        voxels = np.empty(size[::-1], np.float32)
-        slice_of = {(frame.path, frame.index): k for k, frame in enumerate(self.frames)}
-        for path, frames in group_by(self.frames, lambda frame: frame.path).items():
-            pixels = _read_pixels(path)
-            for frame in frames:
-                slope = frame.number("RescaleSlope") or 1.0
-                rescaled = pixels[frame.index] * slope + frame.number("RescaleIntercept")
-                voxels[slice_of[path, frame.index]] = rescaled
-        if self.first.text("PhotometricInterpretation") == "MONOCHROME1":
-            np.subtract(voxels.max(), voxels, out=voxels)
-        image = sitk.GetImageFromArray(voxels)
+        image = sitk.GetImageFromArray(read_voxels(self.frames))
         image.SetOrigin(self.first.numbers("ImagePositionPatient"))
         image.SetSpacing(self.spacing_mm)
         image.SetDirection(self.axes.ravel().tolist())
@@ -125,14 +114,18 @@ def _has_geometry(frame: Frame) -> bool:
         frame.numbers(keyword)
         for keyword in ("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing")
     )
-    if (len(position), len(cosines), len(spacing)) != (3, 6, 2):
-        return False
-    axes = np.reshape(cosines, (2, 3))
-    return bool(
-        frame.text("SOPClassUID") in IMAGE_CLASSES
+    return (
+        (len(position), len(cosines), len(spacing)) == (3, 6, 2)
+        and frame.text("SOPClassUID") in IMAGE_CLASSES
         and min(spacing) > 0
-        and np.abs(axes @ axes.T - np.eye(2)).max() < 5 * SAME_COSINE
+        and _are_orthonormal(cosines)
     )
+
+
+@lru_cache(maxsize=256)
+def _are_orthonormal(cosines: tuple[float, ...]) -> bool:
+    axes = np.reshape(cosines, (2, 3))
+    return bool(np.abs(axes @ axes.T - np.eye(2)).max() < 5 * SAME_COSINE)
 
 
 def _by_orientation(frames: list[Frame]) -> Iterable[list[Frame]]:
@@ -147,26 +140,18 @@ def _by_orientation(frames: list[Frame]) -> Iterable[list[Frame]]:
 def _without_copies(frames: list[Frame]) -> list[Frame]:
     """Drop an image that is there twice. Two different images with one UID both stay."""
     by_name = group_by(frames, lambda frame: (frame.text("SOPInstanceUID"), frame.index))
-    pixel_hash = cache(_pixel_hash)
+    repeated = [frame for namesakes in by_name.values() if namesakes[1:] for frame in namesakes]
+    hashes = pixel_hashes(repeated)  # the usual case has none, and needs no pixels
 
     def content(frame: Frame) -> Hashable:
         header = {k: v for k, v in frame.attributes.items() if k != "TransferSyntaxUID"}
-        return frozenset(header.items()), pixel_hash(frame.path)
+        return frozenset(header.items()), hashes.get(frame.path)
 
     unique = []
     for namesakes in by_name.values():
-        if len(namesakes) == 1:  # the usual case needs no pixels
-            unique += namesakes
-        else:
-            unique += [copies[0] for copies in group_by(namesakes, content).values()]
+        kinds = group_by(namesakes, content).values() if namesakes[1:] else [namesakes]
+        unique += [copies[0] for copies in kinds]
     return unique
-
-
-def _pixel_hash(path: Path) -> bytes | None:
-    try:
-        return hashlib.sha256(_read_pixels(path).astype(np.float32).tobytes()).digest()
-    except SctError:
-        return None
 
 
 def _by_repeat(frames: list[Frame]) -> list[list[Frame]]:
@@ -179,19 +164,3 @@ def _by_repeat(frames: list[Frame]) -> list[list[Frame]]:
 def _sorted_by_position(frames: list[Frame]) -> Stack:
     order = np.argsort(Stack(tuple(frames)).offsets_mm[:, 2], kind="stable")
     return Stack(tuple(frames[index] for index in order))
-
-
-def _read_pixels(path: Path) -> NDArray[Any]:
-    """A file's stored values as [frame, row, column]."""
-    try:
-        dataset = pydicom.dcmread(path)
-        frames = int(dataset.get("NumberOfFrames") or 1)
-        require_sane_size((dataset.Columns, dataset.Rows, frames), (0, 0, 0))
-        return dataset.pixel_array.reshape(frames, dataset.Rows, dataset.Columns)
-    except SctError:
-        raise
-    except Exception as error:  # a decoder meets damage with any kind of error
-        raise SctError(
-            f"the pixels of {path.name} are truncated, damaged or in an unsupported compression; "
-            "export the series again"
-        ) from error

@@ -1,0 +1,83 @@
+"""Finding DICOM files, and opening one in whichever encoding it has."""
+
+import io
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from pydicom import Dataset, uid
+from pydicom.filereader import read_dataset, read_preamble
+
+from sctnode.config.errors import SctError
+
+MAX_INFLATED_BYTES = 2**30
+_FIRST_PIXEL_TAG = 0x7FE00008
+# Old archives hold bare data sets, with no preamble. These start with group 2 or 8.
+_BARE_LITTLE_ENDIAN, _BARE_BIG_ENDIAN = (b"\x02\x00", b"\x08\x00"), b"\x00\x08"
+
+
+class Header(NamedTuple):
+    dataset: Dataset
+    transfer_syntax: uid.UID
+    pixel_offset: int  # in the stream that `open_data_set` gives
+
+
+def list_files(root: Path) -> Iterator[Path]:
+    """A file, or every file below a folder. A DICOMDIR stands for the folder that it is in."""
+
+    def refuse(error: OSError) -> None:
+        raise SctError(f"cannot read {error.filename}: {error.strerror}")
+
+    if root.is_file():
+        if root.name.upper() != "DICOMDIR":
+            yield root
+            return
+        root = root.parent
+    seen = set()
+    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:  # a link can lead in a circle
+            subfolders.clear()
+            continue
+        seen.add(real)
+        subfolders.sort()
+        yield from (path for name in sorted(names) if (path := Path(folder, name)).is_file())
+
+
+@contextmanager
+def open_data_set(path: Path) -> Iterator[tuple[BinaryIO, Dataset]]:
+    """A stream at the data set's first element, and the file meta information before it."""
+    with path.open("rb") as file:
+        start = file.peek(2)[:2]
+        read_preamble(file, force=start in (*_BARE_LITTLE_ENDIAN, _BARE_BIG_ENDIAN))
+        meta = read_dataset(file, False, True, stop_when=lambda tag, *_: tag.group != 2)
+        if not meta.get("TransferSyntaxUID"):  # pydicom tells explicit from implicit VR itself
+            big = start == _BARE_BIG_ENDIAN
+            meta.TransferSyntaxUID = uid.ExplicitVRBigEndian if big else uid.ExplicitVRLittleEndian
+        if meta.TransferSyntaxUID != uid.DeflatedExplicitVRLittleEndian:
+            yield file, meta
+            return
+        # pydicom would inflate without a limit, and a small file can claim a thousandfold.
+        inflated = zlib.decompressobj(-zlib.MAX_WBITS).decompress(file.read(), MAX_INFLATED_BYTES)
+        if len(inflated) == MAX_INFLATED_BYTES:
+            raise SctError(f"{path.name} inflates to over {MAX_INFLATED_BYTES:,} bytes")
+        yield io.BytesIO(inflated), meta
+
+
+def read_header(path: Path) -> Header:
+    """The elements before the pixels."""
+    with open_data_set(path) as (stream, meta):
+        syntax = meta.TransferSyntaxUID
+        dataset = read_dataset(
+            stream,
+            is_implicit_VR=syntax == uid.ImplicitVRLittleEndian,
+            is_little_endian=syntax != uid.ExplicitVRBigEndian,
+            stop_when=lambda tag, *_: int(tag) >= _FIRST_PIXEL_TAG,
+        )
+        if dataset.original_encoding[0] and syntax == uid.ExplicitVRLittleEndian:
+            syntax = uid.ImplicitVRLittleEndian
+        if meta.get("MediaStorageSOPClassUID") == uid.MediaStorageDirectoryStorage:
+            dataset.SOPClassUID = uid.MediaStorageDirectoryStorage
+        return Header(dataset, syntax, stream.tell())
