@@ -9,8 +9,10 @@ import SimpleITK as sitk
 from scipy.stats import spearmanr
 
 import sctnode
+from sctnode.conversion.agreement import bone_dice
+from sctnode.conversion.intensity import BODY_ABOVE_HU, BONE_ABOVE_HU
 from sctnode.evaluation.depth_error import depth_errors_mm
-from sctnode.evaluation.image_error import BODY_ABOVE_HU, BONE_ABOVE_HU, bone_dice, image_error
+from sctnode.evaluation.image_error import image_error
 
 voxels = sitk.GetArrayFromImage
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from clinic import Clinic
 from sctnode.training.demo_head import simulated_head, write_mr_series
 from support import sctnode
 
@@ -48,6 +49,23 @@ def real_mr(data, tmp_path_factory):
 @pytest.fixture(scope="session")
 def head():
     return simulated_head()
+
+
+@pytest.fixture(scope="session")
+def coarse_head(head):
+    return head[::2, ::2, ::2]
+
+
+@pytest.fixture(scope="session")
+def coarse_series(coarse_head, tmp_path_factory):
+    write_mr_series(coarse_head, folder := tmp_path_factory.mktemp("coarse"))
+    return folder
+
+
+@pytest.fixture
+def clinic(tmp_path):
+    with Clinic(tmp_path) as clinic:
+        yield clinic
 
 
 @pytest.fixture(scope="session")

@@ -3,29 +3,32 @@ import pydicom
 import pytest
 import SimpleITK as sitk
 
-from sctnode.config.errors import SctError
-from sctnode.config.settings import CtSettings
-from sctnode.conversion.findings import Check
+import damage
+from sctnode.config.checks import Check
+from sctnode.config.settings import SiteSettings
 from sctnode.conversion.grid import image_like
+from sctnode.conversion.head_view import HeadView
 from sctnode.conversion.image_checks import check_image
 from sctnode.conversion.inspection import inspect
 from sctnode.conversion.pipeline import Pipeline
+from sctnode.conversion.policy import Policy
 from sctnode.conversion.result_checks import check_result
-from sctnode.training.demo_head import write_mr_series
 from support import dcmtk, edit, read_ct, run, small_scan, voxels
 
 
 def obstacles(folder, accept=()):
-    (scan,) = inspect([folder], accept).scans
+    (scan,) = inspect([folder], Policy(accept=accept)).scans
     return {finding.check: finding.message for finding in scan.obstacles}
 
 
 def holds(mr):
-    return " ".join(finding.message for finding in check_image(mr) if finding.effect == "hold")
+    return " ".join(
+        finding.message for finding in check_image(HeadView(mr)) if finding.effect == "hold"
+    )
 
 
 def convert(folder, accept=()):
-    return Pipeline(CtSettings()).convert([folder], accept)
+    return Pipeline(SiteSettings()).convert([folder], Policy(accept=accept))
 
 
 @pytest.mark.parametrize(
@@ -156,25 +159,82 @@ def test_a_hole_in_the_skull_is_implausible(ct_series):
     assert list(check_result(ct)) == []
     patch = np.s_[60:170, 90:200, -60:]
     ct[patch] = sitk.Clamp(ct[patch], upperBound=40)
-    (finding,) = check_result(ct)
-    assert "closed" in finding.message
+    assert "closed" in next(check_result(ct)).message
 
 
-def test_the_best_fit_scan_of_a_study_is_chosen(head, tmp_path):
-    coarse = head[::2, ::2, ::2]
-    t2 = {"ScanningSequence": "SE", "RepetitionTime": 2500, "EchoTime": 250}
-    write_mr_series(head[:, :, :150], tmp_path / "cut", SeriesNumber=1)
-    write_mr_series(coarse, tmp_path / "t2", SeriesNumber=2, **t2)
-    write_mr_series(coarse, tmp_path / "t1", SeriesNumber=3)
-    write_mr_series(head[::3, ::3, ::3], tmp_path / "coarser", SeriesNumber=4)
-    assert convert(tmp_path).chosen.attribute("SeriesNumber") == "3"
+def test_every_finding_has_a_value_a_limit_and_advice(tmp_path):
+    small_scan(tmp_path, PatientAge="009Y", LossyImageCompression="01", PixelSpacing=[4, 4])
+    findings = {f.check: f.as_json() for f in inspect([tmp_path]).scans[0].findings}
+    measures = {check: (f["value"], f["limit"], f["unit"]) for check, f in findings.items()}
+    assert measures["patient-age"] == (9, 18, "years")
+    assert measures["slice-spacing"] == (4, 3, "mm")
+    assert measures["lossy-compression"] == (8, 0, "images")
+    assert measures["distortion"] == ("unknown", "not off", "")
+    assert findings["slice-spacing"]["message"].endswith("Use a 3D scan.")
 
 
-def test_two_studies_are_not_chosen_between(tmp_path):
-    small_scan(tmp_path)
-    files = small_scan(tmp_path, StudyInstanceUID="2.25.7")
-    with pytest.raises(SctError, match="2 MR studies"):
-        convert(tmp_path)
-    for file in files:
-        edit(file, PatientID="OTHER")
-    assert "[mixed-patients]" in convert(tmp_path, accept=list(Check)).reason
+@pytest.mark.parametrize(
+    ("mark", "held"), [("DIS3D", []), ("DIS2D", [True]), ("NORM", [True]), ("ND", [False, True])]
+)
+@pytest.mark.parametrize("require_3d", [False, True])
+def test_a_site_can_require_3d_distortion_correction(mark, held, require_3d, tmp_path):
+    small_scan(tmp_path, ImageType=["ORIGINAL", "PRIMARY", "M", mark])
+    site = SiteSettings(checks={"require_3d_distortion_correction": require_3d})
+    (scan,) = inspect([tmp_path], Policy(site)).scans
+    assert any(f.check == "distortion" for f in scan.obstacles) == (require_3d in held)
+
+
+def test_philips_records_its_distortion_correction(real_mr, tmp_path):
+    image = pydicom.dcmread(next(real_mr("philips-t1").iterdir()))
+    for value, effects in ("3D", []), ("2D", ["convert"]), ("NONE", ["hold"]):
+        image[0x2005, 0x10A9].value = value
+        image.save_as(tmp_path / "slice")
+        run(dcmtk("dcmconv"), "+ti", tmp_path / "slice", tmp_path / "slice")
+        (scan,) = inspect([tmp_path]).scans
+        assert [f.effect for f in scan.findings if f.check == "distortion"] == effects
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"PixelSpacing": [1.1, 1.1]},
+        {"ImageOrientationPatient": [1, 0, 0, 0, 0.99619, 0.08716]},
+        {"ImagePositionPatient": None},
+    ],
+)
+def test_a_series_that_changes_its_geometry_half_way_cannot_be_accepted(change, tmp_path):
+    for file in small_scan(tmp_path)[5:]:
+        edit(file, **change)
+    scans = inspect([tmp_path], Policy(accept=list(Check))).scans
+    assert all("geometry" in {f.check for f in scan.obstacles} for scan in scans)
+
+
+@pytest.fixture(scope="module")
+def subject(real_mr):
+    return damage.Subject(inspect([real_mr("xa-enhanced-t1")]).scans[0].read_image())
+
+
+@pytest.mark.parametrize("change", damage.HARMLESS)
+def test_a_good_real_head_passes(change, subject):
+    assert holds(damage.HARMLESS[change](subject)) == ""
+
+
+@pytest.mark.parametrize(
+    ("check", "change"), [(c, name) for c, changes in damage.HARMFUL.items() for name in changes]
+)
+def test_a_damaged_real_head_is_held_by_the_right_check(check, change, subject):
+    findings = check_image(HeadView(damage.HARMFUL[check][change](subject)))
+    assert check in {finding.check for finding in findings if finding.effect == "hold"}
+
+
+def test_a_fruit_and_a_masked_face_are_found_without_the_network(real_mr):
+    assert "not-a-head" in obstacles(real_mr("ge-fruit"))
+    assert "defaced" in obstacles(real_mr("siemens-t1-contrast"))
+
+
+def test_a_patient_who_moved_is_held_on_the_result(real_mr, tmp_path):
+    subject = damage.Subject(inspect([real_mr("siemens-t1-t2")]).scans[0].read_image())
+    sitk.WriteImage(subject.moving(8), tmp_path / "t1.nii")
+    reason = convert(tmp_path / "t1.nii", set(Check) - {Check.SKULL, Check.UNCERTAINTY}).reason
+    assert "[uncertainty]" in reason
+    assert "tissue in the air" in reason

@@ -10,7 +10,7 @@ import pytest
 import SimpleITK as sitk
 from pydicom.uid import ExplicitVRLittleEndian
 
-from sctnode.config.settings import CtSettings, Identity
+from sctnode.config.settings import CtSettings, Identity, SiteSettings
 from sctnode.conversion.calibration import CONSENSUS_HEAD
 from sctnode.conversion.model_file import SHIPPED_MODEL
 from sctnode.conversion.pipeline import Pipeline
@@ -24,7 +24,7 @@ def slices(ct_series):
 
 @pytest.fixture(scope="module")
 def ct(head_series):
-    return Pipeline(CtSettings()).convert([head_series]).ct
+    return Pipeline(SiteSettings()).convert([head_series]).ct
 
 
 def test_dciodvfy_finds_no_error(ct_series):
@@ -112,7 +112,7 @@ def test_any_change_of_content_changes_every_uid(ct, tmp_path):
 def test_a_site_curve_bounds_the_hu_and_the_grid_is_settable(head_series, tmp_path):
     (table := tmp_path / "site.csv").write_text("-995,0.01\n0,1\n1000,1.5\n")
     settings = CtSettings(calibration=table, voxel_mm=1.5)
-    ct = Pipeline(settings).convert([head_series]).ct
+    ct = Pipeline(SiteSettings(ct=settings)).convert([head_series]).ct
     assert (voxels(ct.image).min(), voxels(ct.image).max()) == (-995, 1000)
     assert ct.image.GetSpacing() == (1.5, 1.5, 1.5)
     assert ct.provenance.curve_name == "site"

@@ -13,7 +13,7 @@ from pydicom import Dataset, uid
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from sctnode.config.settings import CtSettings
+from sctnode.config.settings import SiteSettings
 from sctnode.conversion import grid
 from sctnode.conversion.head import standard_image
 from sctnode.conversion.inspection import inspect
@@ -57,7 +57,7 @@ def test_a_lump_on_the_left_forehead_stays_there(name, head_with_lump, tmp_path)
     write_scan(
         tmp_path / "mr", sample, ORIENTATIONS[name], shape, spacing_mm, PatientPosition=position
     )
-    outcome = Pipeline(CtSettings()).convert([tmp_path / "mr"])
+    outcome = Pipeline(SiteSettings()).convert([tmp_path / "mr"])
     assert outcome.ct, outcome.reason
     outcome.ct.save(tmp_path / "ct")
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from clinic import Clinic
 from sctnode.config.errors import SctError
-from sctnode.config.settings import CtSettings
+from sctnode.config.settings import CtSettings, SiteSettings
 from sctnode.conversion.model_file import SHIPPED_MODEL, load_model, save_model
 from sctnode.conversion.pipeline import Pipeline
 from sctnode.conversion.slice_network import SliceNet
@@ -90,17 +90,18 @@ def test_the_node_refuses_to_start_with_a_damaged_model(tmp_path):
 
 def test_a_running_pipeline_keeps_its_model_and_records_it(head_series, tmp_path):
     path = site_model(tmp_path / "site.safetensors")
-    sha256, pipeline = load_model(path).sha256, Pipeline(CtSettings(model=path))
+    sha256, pipeline = load_model(path).sha256, Pipeline(SiteSettings(ct=CtSettings(model=path)))
     save_model(SliceNet((8, 16)), path, {"sequences": ["T1"]})
     assert pipeline.convert([head_series]).ct.provenance.model_sha256 == sha256
-    assert Pipeline(CtSettings(model=path)).generator.model_sha256 != sha256
+    assert Pipeline(SiteSettings(ct=CtSettings(model=path))).generator.model_sha256 != sha256
 
 
 def test_a_sequence_that_a_model_never_saw_is_held(head_series, tmp_path):
     model = site_model(tmp_path / "t2.safetensors", sequences=["T2"])
     result = sctnode("convert", head_series, tmp_path / "ct", "--model", model)
     assert result.returncode == 3
-    assert "[sequence] The sequence is T1, and the model was trained on T2" in result.stderr
+    assert "[sequence] The sequence is T1" in result.stderr
+    assert "the model knows: T2." in result.stderr
 
 
 def test_convert_writes_the_uncertainty_on_the_grid_of_the_ct(head_series, ct_series, tmp_path):

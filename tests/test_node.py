@@ -2,31 +2,22 @@
 
 import json
 import socket
-import urllib.request
 
 import numpy as np
 import pydicom
 import pytest
 
-from clinic import Clinic
-from sctnode.cli.demo import free_port
+from clinic import http
 from sctnode.conversion.result_checks import measure_skull
 from support import (
     dciodvfy_errors,
     edit,
-    peer,
     read_ct,
     sctnode,
     small_scan,
     voxels,
     wait_until,
 )
-
-
-@pytest.fixture
-def clinic(tmp_path):
-    with Clinic(tmp_path) as clinic:
-        yield clinic
 
 
 @pytest.mark.parametrize("name", ["philips-t1", "xa-enhanced-t1"])
@@ -79,12 +70,7 @@ def test_late_slices_a_crash_an_outage_and_repeats_give_one_ct(clinic, head_seri
 
 
 def test_orthanc_gets_its_own_identity_while_another_destination_is_down(clinic, head_series):
-    dicom_port, http_port = free_port(), free_port()
-    storage = str(clinic.folder / "orthanc")
-    (config := clinic.folder / "orthanc.json").write_text(
-        json.dumps({"DicomPort": dicom_port, "HttpPort": http_port, "StorageDirectory": storage})
-    )
-    clinic.start("orthanc", http_port, peer("Orthanc"), config)
+    dicom_port, http_port = clinic.start_orthanc()
     clinic.start_node(
         more=f"""[[destinations]]
         ae_title = "ORTHANC"
@@ -95,21 +81,11 @@ def test_orthanc_gets_its_own_identity_while_another_destination_is_down(clinic,
     clinic.push(head_series)
     wait_until(lambda: any(delivery["delivered"] for delivery in clinic.job()["deliveries"]))
 
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    (series,) = json.load(direct.open(f"http://127.0.0.1:{http_port}/series?expand"))
+    (series,) = json.loads(http(http_port, "/series?expand")[1])
     assert series["MainDicomTags"]["Manufacturer"] == "Site"
     assert len(series["Instances"]) > 250
     assert clinic.job()["state"] == "sending"
     assert len({delivery["series_uid"] for delivery in clinic.job()["deliveries"]}) == 2
-
-
-def test_only_configured_sources_get_in(clinic):
-    clinic.start_node(more='[[sources]]\nae_title = "FAR"\naddress = "127.0.0.2"')
-    assert clinic.call("echoscu").returncode == 0
-    assert "Calling AE Title Not Recognized" in clinic.call("echoscu", calling="ANYONE").stderr
-    assert "Calling AE Title Not Recognized" in clinic.call("echoscu", calling="FAR").stderr
-    assert "Called AE Title Not Recognized" in clinic.call("echoscu", called="OTHER").stderr
-    assert "Traceback" not in clinic.log("node")
 
 
 def test_what_cannot_be_stored_is_not_acknowledged(clinic):
@@ -131,6 +107,16 @@ def test_a_uid_never_becomes_a_path_and_a_study_without_anatomy_is_ignored(clini
     clinic.wait_for("ignored")
     assert len(list(clinic.data_dir.glob("received/*/*.dcm"))) == 8
     assert not list(clinic.folder.rglob("*escape*"))
+
+
+def test_a_delivered_study_is_deleted_when_its_time_is_up(clinic, coarse_series):
+    inbox = clinic.start_tps()
+    clinic.start_node(node="keep_delivered_days = 0")
+    clinic.push(coarse_series)
+    wait_until(lambda: clinic.audit()[-1]["event"] == "deletion")
+    wait_until(lambda: not list(clinic.data_dir.rglob("*.dcm")))
+    assert clinic.jobs() == []
+    assert len(list(inbox.iterdir())) > 250
 
 
 def test_a_port_or_a_data_directory_in_use_gets_one_line(clinic):

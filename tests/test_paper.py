@@ -10,12 +10,13 @@ from torch import nn
 from torch.nn import functional
 
 from sctnode.config.errors import SettingsError
-from sctnode.config.settings import CtSettings
+from sctnode.config.settings import CtSettings, SiteSettings
 from sctnode.conversion import grid
 from sctnode.conversion.head import network_input, standard_image
 from sctnode.conversion.model_file import load_model
 from sctnode.conversion.paper_network import PaperNet
 from sctnode.conversion.pipeline import Pipeline
+from sctnode.conversion.policy import Policy
 from sctnode.conversion.tiles import predict_tiles
 from sctnode.training.cases import Pair, write_cases
 from sctnode.training.feature_loss import FeatureLoss, download_resnet_2d
@@ -160,9 +161,13 @@ def test_it_learns_and_runs_through_the_pipeline(heads, head_series, tmp_path):
     assert "features of a 2D ResNet inflated to 3D" in result.stdout, result.stderr
     model = tmp_path / "model.safetensors"
     assert load_model(model).training["validation"]["T1"]["mae_body_hu"] < 220
-    ct = Pipeline(CtSettings(model=model)).convert([head_series], accept=["skull"]).ct
+    ct = (
+        Pipeline(SiteSettings(ct=CtSettings(model=model)))
+        .convert([head_series], Policy(accept=["skull"]))
+        .ct
+    )
     assert ct.provenance.model_sha256 == load_model(model).sha256
     real = voxels(grid.resample(simulated("CT"), ct.image, outside=-1000))
     assert np.mean((voxels(ct.image) > -500) == (real > -500)) > 0.95
     with pytest.raises(SettingsError, match="tile_memory_mb: a tile of this model needs 1"):
-        Pipeline(CtSettings(model=model, tile_memory_mb=0.1))
+        Pipeline(SiteSettings(ct=CtSettings(model=model, tile_memory_mb=0.1)))

@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pydicom
@@ -11,6 +12,8 @@ from sctnode.dicom_io.frames import read_headers
 from sctnode.dicom_io.stacks import sort_into_stacks
 from sctnode.dicom_io.volumes import read_volume
 from support import ORIENTATIONS, dcmtk, edit, run, small_scan, voxels, write_scan
+
+PYDICOM_DATA = Path(pydicom.__file__).with_name("data")
 
 
 def stacks(folder):
@@ -134,3 +137,78 @@ def test_a_nifti_without_orientation_is_refused(head, tmp_path):
     path.write_bytes(content)
     with pytest.raises(SctError, match="left cannot be told from right"):
         read_volume(path)
+
+
+def test_signed_pixels_with_padding(tmp_path):
+    files = small_scan(tmp_path)
+    expected = voxels(stacks(tmp_path)[0].read_image()) - 1000
+    expected[:, :4] = expected[:, 4:].min()
+    for file in files:
+        image = pydicom.dcmread(file)
+        signed = image.pixel_array.astype("i2") - 1000
+        signed[:4] = -32768
+        image.set_pixel_data(signed, "MONOCHROME2", 16)
+        image.add_new("PixelPaddingValue", "SS", -32768)
+        image.save_as(file)
+    np.testing.assert_array_equal(voxels(stacks(tmp_path)[0].read_image()), expected)
+
+
+@pytest.mark.parametrize("syntax", ["+ti", "+te", "+tb"])
+def test_a_bare_data_set_without_preamble(syntax, tmp_path):
+    files = small_scan(tmp_path)
+    expected = voxels(stacks(tmp_path)[0].read_image())
+    for file in files:
+        run(dcmtk("dcmconv"), "-F", syntax, file, file)
+    np.testing.assert_array_equal(voxels(stacks(tmp_path)[0].read_image()), expected)
+
+
+def test_a_dicomdir_stands_for_its_folder_and_links_are_followed_once(tmp_path):
+    (tmp_path / "disc" / "DICOM").mkdir(parents=True)
+    for number, file in enumerate(small_scan(tmp_path / "mr", PatientName="A")):
+        shutil.copy(file, tmp_path / "disc" / "DICOM" / f"IM{number}")
+    run(dcmtk("dcmmkdir"), "+I", "+r", "DICOM", cwd=tmp_path / "disc")
+    (tmp_path / "link").mkdir()
+    (tmp_path / "link" / "disc").symlink_to(tmp_path / "disc")
+    (tmp_path / "link" / "circle").symlink_to(tmp_path / "link")
+    for path in tmp_path / "disc" / "DICOMDIR", tmp_path / "link":
+        found = {(len(scan.frames), scan.verdict) for scan in inspect([path]).scans}
+        assert found == {(8, "hold"), (1, "ignore")}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_pydicoms_own_files_are_all_listed_and_none_converts():
+    result = inspect([PYDICOM_DATA / "test_files", PYDICOM_DATA / "charset_files"])
+    assert len(result.scans) > 50
+    assert all(scan.verdict != "convert" for scan in result.scans)
+    paths = sorted(PYDICOM_DATA.glob("test_files/MR_small*.dcm"))
+    assert len(paths) >= 7
+    expected = pydicom.dcmread(paths[0]).pixel_array
+    for path in paths:
+        np.testing.assert_array_equal(voxels(stacks(path)[0].read_image())[0], expected)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_name_in_any_character_set_reads_as_in_pydicom():
+    paths = [path for path in PYDICOM_DATA.glob("charset_files/chr*.dcm") if "SQ" not in path.name]
+    assert len(paths) >= 14
+    for path in paths:
+        (frame,) = read_headers([path]).frames
+        assert frame.text("PatientName") == str(pydicom.dcmread(path).PatientName).strip()
+
+
+def test_a_jpeg_that_crashes_its_decoder_is_only_unreadable(tmp_path):
+    for file in (files := small_scan(tmp_path)):
+        run(dcmtk("dcmcjpeg"), "+e1", file, file)
+    content = files[3].read_bytes()
+    start = content.rindex(b"\xff\xd8\xff")
+    unreadable = 0
+    for place in range(start + 2, start + 40):
+        files[3].write_bytes(content[:place] + b"\x7f" + content[place + 1 :])
+        unreadable += any(f.check == "unreadable" for f in inspect([tmp_path]).scans[0].findings)
+    assert unreadable > 10
+
+
+def test_a_deflated_file_cannot_inflate_without_limit(tmp_path, monkeypatch):
+    run(dcmtk("dcmconv"), "+td", file := small_scan(tmp_path)[0], file)
+    monkeypatch.setattr("sctnode.dicom_io.files.MAX_INFLATED_BYTES", 1000)
+    assert read_headers([file]).damaged == [file]

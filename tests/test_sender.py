@@ -10,8 +10,8 @@ from pynetdicom.dimse import DIMSEServiceProvider
 
 from sctnode.cli.demo import free_port
 from sctnode.config.errors import SctError
-from sctnode.config.settings import Destination
-from sctnode.node import sender
+from sctnode.config.settings import Destination, NodeSettings
+from sctnode.node.sender import Sender
 from support import small_scan
 
 
@@ -28,16 +28,18 @@ def send_to(tmp_path):
         ae.add_supported_context(sop_class)
         port = free_port()
         ae.start_server(("127.0.0.1", port), block=False, evt_handlers=[(evt.EVT_C_STORE, store)])
-        destination = Destination(ae_title="TPS", host="127.0.0.1", port=port)
-        return sender.send(small_scan(tmp_path), "SCT", destination), associations
+        destination = Destination(ae_title="TPS", host="127.0.0.1", port=port, timeout_seconds=10)
+        node = NodeSettings(ae_title="SCT", port=1, data_dir=tmp_path)
+        return Sender(node, destination).send(small_scan(tmp_path)), associations
 
     yield start
     ae.shutdown()
 
 
-def test_a_warning_is_reported_and_the_series_goes_over_one_association(send_to):
-    warning, associations = send_to(lambda event: 0xB000)
-    assert "0xB000" in warning
+@pytest.mark.parametrize("status", [0xB000, 0xB006, 0xB007, 0x0111])
+def test_a_warning_is_reported_and_the_series_goes_over_one_association(send_to, status):
+    warning, associations = send_to(lambda event: status)
+    assert f"0x{status:04X}" in warning
     assert (len(associations), len(set(associations))) == (8, 1)
 
 
@@ -48,7 +50,7 @@ def test_any_other_status_fails_the_series(send_to, status):
 
 
 def test_an_abort_fails_the_series(send_to):
-    with pytest.raises(SctError, match="broke off at instance 3"):
+    with pytest.raises(SctError, match="broke off or timed out at instance 3"):
         send_to(lambda event: event.assoc.abort())
 
 
@@ -72,6 +74,5 @@ def test_no_answer_is_lost_when_threads_wake_late(send_to, monkeypatch):
 
     monkeypatch.setattr(threading.Event, "wait", late_wait)
     monkeypatch.setattr(DIMSEServiceProvider, "get_msg", late_get_msg)
-    monkeypatch.setattr(sender, "ANSWER_TIMEOUT_SECONDS", 10)
     _, associations = send_to(lambda event: 0x0000)
     assert len(associations) == 8

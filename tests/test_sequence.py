@@ -1,11 +1,17 @@
 import csv
+import shutil
 from pathlib import Path
 
+import pydicom
 import pytest
 
 from sctnode.conversion.inspection import inspect
 from sctnode.conversion.sequence import detect_sequence
-from sctnode.dicom_io.frames import Frame
+from sctnode.dicom_io.frames import Frame, read_headers
+from support import ORIENTATIONS, write_scan
+
+STRIPPED = """RepetitionTime EchoTime EffectiveEchoTime InversionTime InversionTimes FlipAngle
+    SeriesDescription ProtocolName SequenceName PulseSequenceName ScanningSequence"""
 
 
 def detect(kind="", tr="", te="", ti="", flip="", name="", **others):
@@ -70,3 +76,79 @@ def test_every_real_header_gets_its_label(real_mr):
     for name, label in labels.items():
         found = {scan.detection.sequence for scan in inspect([folder / name]).scans}
         assert found and found <= set(label), name
+
+
+@pytest.mark.parametrize("tr", [5, 6, 7])
+@pytest.mark.parametrize(("agent", "expected"), [("", "T1"), ("Dotarem", "T1C")])
+@pytest.mark.parametrize(
+    "kind", [{"kind": "GR"}, {"kind": "RM"}, {"EchoPulseSequence": "GRADIENT"}, {}]
+)
+def test_paper_as_spoiled_gradient_echo(tr, agent, expected, kind):
+    detection = detect(tr=tr, te=3, flip=12, ContrastBolusAgent=agent, **kind)
+    assert detection.sequence == expected
+    assert detection.evidence.startswith(f"TR {tr} ms, TE 3 ms, flip 12")
+
+
+GE = {"Manufacturer": "GE MEDICAL SYSTEMS"}
+
+
+@pytest.mark.parametrize(
+    ("protocol", "others", "expected"),
+    [
+        (("GR", 8, 3, 450, 12, "Ax 3D"), GE | {"ProtocolName": "BRAIN DTI W/ CONTRAST"}, "T1"),
+        (("GR", 8, 3, 450, 12, "Ax BRAVO"), GE | {"GeComponent": "1"}, "OTHER"),
+        (("RM", 6000, 120, 1750, 90, "Sag CUBE"), GE, "FLAIR"),
+        (("GR", 7, 3, "", 10, "FAT: Ax LAVA-Flex"), GE, "OTHER"),
+        (("GR", 7, 3, "", 10, "WATER: Ax LAVA-Flex"), GE, "T1"),
+        (("GR\\IR", 2300, 3, 900, 9, "T1 MPRAGE for fMRI"), {}, "T1"),
+        (("GR", 1900, 2.5, "", 9), {}, "T1"),
+        (("GR\\IR", 5000, 3, 2500, 5, "mp2rage"), {}, "PD"),
+        (("GR", 6, 3, "", 12, "t1 post-op"), {}, "T1"),
+        (("GR", 6, 3, "", 12, "pre-op t1 +C"), {}, "T1C"),
+        (("GR", 6, 3, "", 12), {"ContrastBolusVolume": "15"}, "T1C"),
+        (("SE", 1100, 20, "", 120, "t1_space_sag"), {}, "T1"),
+        (("SE", 1100, 20, "", 120, "pd_space_sag"), {}, "PD"),
+        (("SE\\IR", 4000, 90, 220, 150, "t2_tse_spair"), {}, "T2"),
+        (("SE\\IR", 7500, 310, "3000\\450"), {}, "OTHER"),
+        (("GR", 22, 3.5, "", 18), {"TimeOfFlightContrast": "YES"}, "OTHER"),
+        (("GR", 7, 3.5, "", 30), {"VendorSequenceName": "B-FFE"}, "OTHER"),
+        (("GR", 6.5, 2.7, 900, 9), {"SequenceName": "FFE3D", "Manufacturer": "CANON_MEC"}, "T1"),
+        (("SE", 3000, 352, "", 90), {"SequenceName": "FASE3D+4.0"}, "T2"),
+        (("SE", 6000, 80, "", 90), {"SequenceName": "SEEPI2D+0.7"}, "OTHER"),
+        (("GR", 7.7, 3.1, 750, 10, "t1_gre_fsp3d_sag"), {"Manufacturer": "UIH"}, "T1"),
+        (("SE\\IR", 6000, 430, 1800, 90, "t2_mx3d_flair"), {"Manufacturer": "UIH"}, "FLAIR"),
+        ((), {"SequenceName": "*tfl3d1_16ns"}, "T1"),
+        ((), {"AcquisitionContrast": "FLUID_ATTENUATED"}, "FLAIR"),
+        (("", "", "", "", "", "sT2W_3D_TSE"), {}, "T2"),
+    ],
+)
+def test_each_vendors_ways(protocol, others, expected):
+    assert detect(*protocol, **others).sequence == expected
+
+
+def test_a_nameless_three_plane_localiser_is_ignored(tmp_path):
+    for plane in "axial", "coronal", "sagittal":
+        write_scan(tmp_path, lambda p: p[..., 1] + 99, ORIENTATIONS[plane], (3, 32, 36), (9, 1, 1))
+    assert [scan.verdict for scan in inspect([tmp_path]).scans] == ["ignore"] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("siemens-t1-t2", {"T1", "T2"}), ("ge-pd", {"PD"}), ("jpeg-lossless-phantom", {"OTHER"})],
+)
+def test_a_stripped_header_leaves_it_to_the_pixels(name, expected, real_mr, tmp_path):
+    for number, frame in enumerate(read_headers([real_mr(name)]).frames):
+        if frame.index == 0 and detect_sequence(frame).anatomical:
+            image = pydicom.dcmread(frame.path)
+            image.remove_private_tags()
+            image.walk(lambda items, e: items.pop(e.tag) if e.keyword in STRIPPED.split() else None)
+            image.save_as(tmp_path / str(number))
+    scans = inspect([tmp_path]).scans
+    assert {scan.detection.sequence for scan in scans} == expected
+    assert all(("pixels" in scan.detection.evidence) != ("phantom" in name) for scan in scans)
+
+
+@pytest.mark.parametrize("sequence", ["T1", "T2", "FLAIR"])
+def test_a_volume_with_a_silent_name_is_told_by_its_pixels(sequence, data, tmp_path):
+    shutil.copy(data / f"multi-sequence/patient03/{sequence.lower()}.nii.gz", tmp_path / "x.nii.gz")
+    assert inspect([tmp_path / "x.nii.gz"]).scans[0].detection.sequence == sequence

@@ -52,6 +52,12 @@ def test_the_examples_in_the_docs_are_valid(page, tmp_path):
         ("[node]", "[node]\nquiet_seconds = nan", "node.quiet_seconds"),
         ("[node]", '[[destinations]]\nae_title="TPS"\nhost="b"\nport=1\n[node]', "own ae_title"),
         ('"SCT"', "SCT", "line 3"),
+        ('"PACS"', '"PACS"\naccept = ["geometry"]', "can never be accepted"),
+        ('"PACS"', '"PACS"\naccept = ["covrage"]', "'coverage'"),
+        ('"PACS"', '"PACS"\naccept = "coverage"', "sources[1].accept is a list"),
+        ('"PACS"', '"PACS"\ncertificate = "pacs.pem"', "node.certificate is missing"),
+        ("11113", '11113\n[[rules]]\nstation = "MR"', "rules[1]: give it a sequence"),
+        ("11113", '11113\n[[rules]]\ndestinations = ["X"]', "X is no destination"),
     ],
 )
 def test_a_mistake_names_the_key_and_the_fix(old, new, message, tmp_path):

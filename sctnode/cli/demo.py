@@ -18,11 +18,12 @@ from sctnode.dicom_io.frames import read_headers
 from sctnode.dicom_io.stacks import sort_into_stacks
 from sctnode.dicom_io.staging import staged
 from sctnode.evaluation.picture import save_picture
-from sctnode.node.sender import send
+from sctnode.node.sender import Sender
 from sctnode.node.service import POLL_SECONDS, running_node
 from sctnode.node.states import State
 from sctnode.node.store import Store
-from sctnode.node.transport import NO_DELAY
+from sctnode.node.transport import Line
+from sctnode.node.views import list_jobs
 from sctnode.training.demo_head import simulated_head, write_mr_series
 
 LOOPBACK = "127.0.0.1"
@@ -35,7 +36,7 @@ def run_demo(mr_folder: Path | None, folder: Path | None) -> None:
         if mr_folder is None:
             print("Simulating a T1 scan of a head.")
             write_mr_series(simulated_head(), mr_folder := Path(scratch, "mr"))
-        frames = read_headers([mr_folder]).frames
+        frames = [f for f in read_headers([mr_folder]).frames if f.text("StudyInstanceUID")]
         if (studies := len({frame.text("StudyInstanceUID") for frame in frames})) != 1:
             raise SctError(f"{mr_folder} holds {studies} DICOM studies; expected one")
         files = list(dict.fromkeys(frame.path for frame in frames))
@@ -47,7 +48,8 @@ def run_demo(mr_folder: Path | None, folder: Path | None) -> None:
             settings = Settings(node=node, sources=[Source(ae_title="PACS")], destinations=[tps])
             with running_node(settings) as store, output.progress("Converting"):
                 print(f"Pushing {len(files)} MR file(s) to a node on port {node.port}.")
-                send(files, "PACS", Destination(ae_title="SCT", host=LOOPBACK, port=node.port))
+                pacs = node.model_copy(update={"ae_title": "PACS"})
+                Sender(pacs, Destination(ae_title="SCT", host=LOOPBACK, port=node.port)).send(files)
                 fingerprint = _wait_for_delivery(store)
 
         mr = next(stack for stack in sort_into_stacks(frames) if stack.fingerprint == fingerprint)
@@ -74,7 +76,12 @@ def _planning_system(folder: Path) -> Iterator[Destination]:
     ae.add_supported_context(CTImageStorage, ImplicitVRLittleEndian)
     port = free_port()
     ae.start_server(
-        (LOOPBACK, port), block=False, evt_handlers=[NO_DELAY, (evt.EVT_C_STORE, store)]
+        (LOOPBACK, port),
+        block=False,
+        evt_handlers=[
+            (evt.EVT_CONN_OPEN, lambda event: Line(event.assoc, 60)),
+            (evt.EVT_C_STORE, store),
+        ],
     )
     try:
         yield Destination(ae_title="TPS", host=LOOPBACK, port=port)
@@ -84,7 +91,7 @@ def _planning_system(folder: Path) -> Iterator[Destination]:
 
 def _wait_for_delivery(store: Store) -> str:
     """Return the fingerprint of the stack that was converted."""
-    while (job := store.jobs()[0])["state"] != State.DELIVERED:
+    while (job := list_jobs(store)[0])["state"] != State.DELIVERED:
         if job["state"] == State.HELD:
             raise HeldError(job["reason"])
         if failure := job["reason"] or "".join(d["message"] for d in job["deliveries"]):

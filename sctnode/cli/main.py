@@ -2,20 +2,22 @@
 
 import json
 import logging
-import os
-import signal
 import sys
-import threading
-import warnings
-from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sctnode.cli import output, training
+from sctnode.cli import node, output, training
+from sctnode.cli.node import AsJson
+from sctnode.config.checks import NEVER_ACCEPTED, Check
 from sctnode.config.errors import HeldError, SctError, SettingsError, one_line
-from sctnode.conversion.findings import NEVER_ACCEPTED, Check, Verdict
+from sctnode.conversion.findings import Verdict
+from sctnode.node.logs import quiet_libraries
+
+if TYPE_CHECKING:
+    from sctnode.config.settings import SiteSettings
 
 FAILED, WRONG_USAGE, HELD = 1, 2, 3
 
@@ -27,12 +29,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they would print local variables, and so patients
     rich_markup_mode=None,
 )
+app.add_typer(node.commands)
 app.add_typer(training.commands)
-NodeConfig = Annotated[
-    Path, typer.Option(envvar="SCTNODE_CONFIG", metavar="FILE", help="The node's settings.")
+SiteConfig = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Use a node's [ct], [checks] and rules.")
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-DEFAULT_CONFIG = Path("sctnode.toml")
 
 
 @app.command()
@@ -51,23 +52,6 @@ def demo(
 
 
 @app.command()
-def serve(config: NodeConfig = DEFAULT_CONFIG) -> None:
-    """Run the node until Ctrl-C or SIGTERM."""
-    from sctnode.config.loading import load_settings
-
-    settings = load_settings(config)
-    from sctnode.node.service import running_node
-
-    os.umask(0o077)  # what the node stores is for its own user alone
-    logging.getLogger("sctnode").setLevel(logging.INFO)
-    stop = threading.Event()
-    for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, lambda *_: stop.set())
-    with running_node(settings):
-        stop.wait()
-
-
-@app.command()
 def convert(
     source: Annotated[
         Path, typer.Argument(metavar="INPUT", help="A DICOM folder or file, NIfTI, NRRD or MHA.")
@@ -78,9 +62,7 @@ def convert(
     accept: Annotated[
         list[Check] | None, typer.Option(metavar="CHECK", help="Convert despite this check.")
     ] = None,
-    config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Use the [ct] settings of a node.")
-    ] = None,
+    config: SiteConfig = None,
     calibration: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A table of CT number and stopping power.")
     ] = None,
@@ -93,19 +75,17 @@ def convert(
     as_json: AsJson = False,
 ) -> None:
     """Convert the best scan of one study."""
-    from sctnode.config.loading import load_settings
-    from sctnode.config.settings import CtSettings
-
-    settings = load_settings(config).ct if config else CtSettings()
+    site = _site_settings(config)
     files = {"calibration": calibration, "model": model}
-    settings = settings.model_copy(update={name: path for name, path in files.items() if path})
+    ct = site.ct.model_copy(update={name: path for name, path in files.items() if path})
     output.require_unused(target)
     if uncertainty:
         output.require_new_volume(uncertainty, other_than=target)
     with output.progress("Converting"):
         from sctnode.conversion.pipeline import Pipeline
 
-        outcome = Pipeline(settings).convert([source], accept or (), bool(uncertainty))
+        pipeline = Pipeline(site.model_copy(update={"ct": ct}))
+        outcome = pipeline.convert([source], replace(pipeline.policy, accept=accept or ()))
         if outcome.ct:
             outcome.ct.save(target, uncertainty)
     if as_json:
@@ -123,13 +103,15 @@ def convert(
 @app.command()
 def inspect(
     paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Folders or files.")],
+    config: SiteConfig = None,
     as_json: AsJson = False,
 ) -> None:
     """List each stack with its sequence, verdict and findings."""
     with output.progress("Inspecting"):
         from sctnode.conversion import inspection
+        from sctnode.conversion.pipeline import Pipeline
 
-        result = inspection.inspect(paths)
+        result = inspection.inspect(paths, Pipeline(_site_settings(config)).policy)
     scans = [scan.as_json() for scan in result.scans]
     if as_json:
         print(json.dumps(scans, indent=2))
@@ -142,34 +124,16 @@ def inspect(
         print(f"{skipped}.", file=sys.stderr)
 
 
-@app.command()
-def jobs(config: NodeConfig = DEFAULT_CONFIG, as_json: AsJson = False) -> None:
-    """List the queue of a running or stopped node."""
+def _site_settings(config: Path | None) -> "SiteSettings":
     from sctnode.config.loading import load_settings
-    from sctnode.node.store import QUEUE_FILE, Store
+    from sctnode.config.settings import SiteSettings
 
-    data_dir = load_settings(config).node.data_dir
-    queue = []
-    if (data_dir / QUEUE_FILE).exists():
-        with closing(Store(data_dir)) as store:
-            queue = store.jobs()
-    if as_json:
-        print(json.dumps(queue, indent=2))
-    else:
-        output.print_jobs(queue)
-
-
-def _set_up_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    # The DICOM libraries quote header values, and the scheduler reports every busy tick.
-    warnings.filterwarnings("ignore", module=r"pydicom|pynetdicom")
-    for library in "pydicom", "pynetdicom":
-        logging.getLogger(library).propagate = False
-    logging.getLogger("apscheduler").setLevel(logging.ERROR)
+    return load_settings(config) if config else SiteSettings()
 
 
 def main() -> None:
-    _set_up_logging()
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    quiet_libraries()
     try:
         app()
     except (SctError, OSError) as error:

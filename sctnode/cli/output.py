@@ -1,12 +1,14 @@
 """What the commands show on a terminal."""
 
+import shutil
 import sys
+import textwrap
 from contextlib import AbstractContextManager, nullcontext
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sctnode.config.errors import SettingsError, one_line
+from sctnode.node.phrases import in_words, label, when, without_repeats
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -44,27 +46,35 @@ def require_new_volume(path: Path, other_than: Path) -> None:
 
 
 def print_scans(scans: list[dict[str, Any]]) -> None:
-    for scan in scans:
-        name = scan["description"]
-        if scan["frames"]:
-            name = f"series {scan['series_number']}, {scan['frames']} image(s): {name}"
-        print(f"{scan['verdict']:<8}{scan['sequence']:<6}{one_line(name)}")
+    if scans:
+        print(f"{'VERDICT':<8}{'SEQUENCE':<9}{'SERIES':<7}{'IMAGES':<10}DESCRIPTION")
+    for scan, repeats in without_repeats(scans):
+        images = f"{repeats} x " * (repeats > 1) + str(scan["frames"] or "")
+        columns = f"{scan['verdict']:<8}{scan['sequence']:<9}{one_line(scan['series_number']):<6}"
+        print(f"{columns} {images:<9} {one_line(scan['description'])}")
+        if scan["choice"]:
+            _print_under(f"Sequence from {scan['evidence']}. {scan['choice']}")
         for finding in scan["findings"]:
-            status = ", noted" if finding["effect"] == "convert" else ""
-            status = ", accepted" if finding["accepted"] else status
-            print(f"{'':8}[{finding['check']}{status}] {one_line(finding['message'])}")
+            _print_under(f"[{label(finding)}] {finding['message']}")
 
 
 def print_jobs(jobs: list[dict[str, Any]]) -> None:
-    print(f"{'JOB':<6}{'STATE':<12}{'RECEIVED':<18}{'FILES':<7}PATIENT ID" if jobs else "No jobs.")
+    print(f"{'JOB':<8}{'STATE':<12}{'RECEIVED':<18}{'FILES':<7}PATIENT ID" if jobs else "No jobs.")
     for job in jobs:
-        received = f"{datetime.fromtimestamp(job['last_received']):%Y-%m-%d %H:%M}"
-        patient_id = one_line(job["patient_id"])
-        print(f"{job['id']:<6}{job['state']:<12}{received:<18}{job['instances']:<7}{patient_id}")
-        if job["reason"]:
-            print(f"{'':6}{one_line(job['reason'])}")
-        for delivery in job["deliveries"]:
-            waiting = f"waiting after {delivery['attempts']} attempt(s)"
-            status = f"has series {delivery['series_uid']}" if delivery["delivered"] else waiting
-            line = f"{delivery['destination']} {status}: {delivery['message']}".removesuffix(": ")
-            print(f"{'':6}{one_line(line)}")
+        columns = f"{job['id']:<8}{job['state']:<12}{when(job['last_received']):<18}"
+        print(f"{columns}{job['instances']:<7}{one_line(job['patient_id'])}")
+        for line in filter(None, [job["reason"], *map(in_words, job["deliveries"])]):
+            _print_under(line)
+        for release in job.get("releases", ()):
+            _print_under(f"Released by {release['by']} at {release['at']}: {release['reason']}")
+        if job.get("scans"):
+            print()
+            print_scans(job["scans"])
+
+
+def _print_under(text: str) -> None:
+    """Wrapped for a person; one line for grep."""
+    lines = [one_line(text)]
+    if sys.stdout.isatty():
+        lines = textwrap.wrap(lines[0], shutil.get_terminal_size().columns - 8)
+    print(*(f"{'':8}{line}" for line in lines), sep="\n")

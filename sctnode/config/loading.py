@@ -42,7 +42,8 @@ def _explain(error: ErrorDetails) -> str:
         case "missing":
             return f"{key} is missing, add it"
         case "extra_forbidden":
-            known = {name for table in Table.__subclasses__() for name in table.model_fields}
+            tables: list[type[Table]] = [Settings, *Table.__subclasses__()]
+            known = {name for table in tables for name in table.model_fields}
             typed = str(error["loc"][-1])
             if typed in known:
                 return f"{key} belongs in another table, move it"
@@ -50,6 +51,10 @@ def _explain(error: ErrorDetails) -> str:
             return f"{key} is unknown, " + (f"did you mean {close[0]}?" if close else "remove it")
         case "list_type":
             return f"{key} is a list, write [[{key}]] above each entry"
+        case "tuple_type":
+            return f'{key} is a list, write it as ["one", "two"]'
+        case "value_error" if key and isinstance(error["input"], dict):
+            return f"{key}: {message}"
         case "model_type":
             return f"{key} must be a table of keys and values"
     return f"{key} = {error['input']!r}: {message[0].lower()}{message[1:]}" if key else message

@@ -6,6 +6,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, model_validator
 
+from sctnode.config.checks import NEVER_ACCEPTED, Check, Sequence
+
 
 def _dicom_text(longest: int) -> AfterValidator:
     def check(text: str) -> str:
@@ -22,9 +24,16 @@ def _beside_settings_file(path: Path, info: ValidationInfo) -> Path:
     return Path((info.context or {}).get("folder", ""), path.expanduser())
 
 
+def _acceptable(check: Check) -> Check:
+    if check in NEVER_ACCEPTED:
+        raise ValueError("this check can never be accepted")
+    return check
+
+
 ShortText = Annotated[str, _dicom_text(16)]
 LongText = Annotated[str, _dicom_text(64)]
 Port = Annotated[int, Field(ge=1, le=65535, strict=True)]
+Seconds = Annotated[float, Field(gt=0, le=86_400)]
 SettingsPath = Annotated[Path, AfterValidator(_beside_settings_file)]
 
 
@@ -51,17 +60,70 @@ class CtSettings(Table):
     tile_memory_mb: float = Field(default=4000, gt=0)
 
 
+class CheckSettings(Table):
+    require_3d_distortion_correction: bool = False
+
+
+class Rule(Table):
+    """Patterns that a stack must all match, and what then holds for it."""
+
+    source: str | None = None
+    station: str | None = None
+    protocol: str | None = None
+    description: str | None = None
+
+    sequence: Sequence | None = None
+    use: Literal["prefer", "allow", "never"] | None = None
+    destinations: Annotated[tuple[ShortText, ...], Field(min_length=1)] | None = None
+
+    @model_validator(mode="after")
+    def _has_an_effect(self) -> Self:
+        if (self.sequence, self.use, self.destinations) == (None, None, None):
+            raise ValueError("give it a sequence, a use or destinations")
+        return self
+
+
+class SiteSettings(Table):
+    """What `convert` and `inspect` take from a node's settings."""
+
+    ct: CtSettings = CtSettings()
+    checks: CheckSettings = CheckSettings()
+    rules: list[Rule] = []
+
+
 class NodeSettings(Table):
     ae_title: ShortText
     port: Port
     data_dir: SettingsPath
     host: IPv4Address = IPv4Address("127.0.0.1")
-    quiet_seconds: float = Field(default=20, gt=0, le=86_400)
+    quiet_seconds: Seconds = 20
+    keep_delivered_days: float = Field(default=30, ge=0)
+    keep_unused_days: float | None = Field(default=None, ge=0)
+    min_free_mb: float = Field(default=500, ge=0)
+    max_instance_mb: float = Field(default=1000, gt=0, le=4000)
+    idle_seconds: Seconds = 60
+    max_conversion_seconds: Seconds = 900
+    certificate: SettingsPath | None = None
+    key: SettingsPath | None = None
+
+    @model_validator(mode="after")
+    def _key_goes_with_certificate(self) -> Self:
+        if (self.certificate is None) != (self.key is None):
+            raise ValueError("give both certificate and key, or neither")
+        return self
+
+
+class StatusSettings(Table):
+    port: Port | None = None
+    monitoring_port: Port | None = None
+    monitoring_host: IPv4Address = IPv4Address("127.0.0.1")
 
 
 class Source(Table):
     ae_title: ShortText
     address: IPv4Address | None = None
+    certificate: SettingsPath | None = None
+    accept: tuple[Annotated[Check, AfterValidator(_acceptable)], ...] = ()
 
 
 class Destination(Table):
@@ -69,21 +131,36 @@ class Destination(Table):
     host: Annotated[str, _dicom_text(253)]
     port: Port
     identity: Identity = Identity()
+    certificate: SettingsPath | None = None
+    timeout_seconds: Seconds = 60
 
 
-class Settings(Table):
+class Settings(SiteSettings):
     format_version: Literal[1] = 1
     node: NodeSettings
     sources: list[Source] = Field(min_length=1)
     destinations: list[Destination] = Field(min_length=1)
-    ct: CtSettings = CtSettings()
+    status: StatusSettings = StatusSettings()
 
     @model_validator(mode="after")
     def _peers_are_unambiguous(self) -> Self:
         titles = [destination.ae_title for destination in self.destinations]
         if len(set(titles)) < len(titles):
             raise ValueError("destinations: give each one its own ae_title")
+        for number, rule in enumerate(self.rules, start=1):
+            if unknown := set(rule.destinations or ()) - set(titles):
+                raise ValueError(f"rules[{number}].destinations: {min(unknown)} is no destination")
+        if len({(s.ae_title, frozenset(s.accept)) for s in self.sources}) > len(
+            {source.ae_title for source in self.sources}
+        ):
+            raise ValueError("sources: give those with one ae_title the same accept list")
         # An AE title is no secret: beyond loopback, anyone could claim it.
-        if not self.node.host.is_loopback and any(s.address is None for s in self.sources):
-            raise ValueError("sources: give each an address, as node.host is open to the network")
+        if not (
+            self.node.host.is_loopback or all(s.address or s.certificate for s in self.sources)
+        ):
+            raise ValueError(
+                "sources: give each an address or a certificate, as node.host is not loopback"
+            )
+        if any(source.certificate for source in self.sources) and not self.node.certificate:
+            raise ValueError("node.certificate is missing, and a source's certificate needs TLS")
         return self

@@ -6,14 +6,22 @@ import numpy as np
 import SimpleITK as sitk
 from numpy.typing import NDArray
 from scipy import ndimage
+from scipy.cluster.hierarchy import fclusterdata
 
+from sctnode.config.checks import Check
 from sctnode.conversion import grid
-from sctnode.conversion.findings import Check, Finding, Verdict
-from sctnode.conversion.head import head_points_mm
-from sctnode.conversion.intensity import SIGNAL_THRESHOLD, TISSUE_THRESHOLD
+from sctnode.conversion.findings import Finding, Limit, Verdict
+from sctnode.conversion.head_view import HeadView
+from sctnode.conversion.intensity import POOL_MM, TISSUE_THRESHOLD
 from sctnode.conversion.rays import OFFSETS_MM, THROUGH_VAULT, brightest_from_outside, cast_rays
 
-FORAMEN_MAGNUM_MM = 150  # below the top of an adult's scalp
+REACH = Limit(
+    Check.COVERAGE,
+    "The scan ends {:.0f} mm below the top of the head",
+    "That is above an adult's foramen magnum. Scan again down to the neck.",
+    "mm",
+    least=150,
+)
 # How far below the top of the head the scalp reaches on each side. Under that come the
 # ears, nose and shoulders, which may be cut.
 SCALP_DEPTH_MM = {"right": 115, "left": 115, "front": 115, "back": 140, "top": np.inf}
@@ -23,64 +31,78 @@ CUT_RADIUS_MM = 10
 # ends in a small cap, so only a cut of several millimetres is certain.
 CUT_RADIUS_BESIDE_BLANK_MM = 25
 FLAT_WITHIN_MM = 1.0
+PADDING = Limit(
+    Check.COVERAGE,
+    "{:.1f}% of the vault is cut flat by blank voxels, as in a scan that was reformatted",
+    "Send the original, or scan again with air around the whole scalp.",
+    "%",
+    most=1,
+)
 _SIDES = (("bottom", "top"), ("front", "back"), ("right", "left"))  # by numpy axis
 
 
-def check_coverage(mr: sitk.Image) -> Iterator[Finding]:
-    """`mr` is a standard image."""
-    voxels = sitk.GetArrayViewFromImage(mr)
-    vertex_mm = head_points_mm(mr, TISSUE_THRESHOLD)[:, 2].max()
-    cut: list[str] = []
-    clipped: list[str] = []
-    reach_mm = np.inf
+def check_coverage(head: HeadView) -> Iterator[Finding]:
+    voxels = sitk.GetArrayViewFromImage(head.mr)
+    cut: dict[str, tuple[float, float]] = {}  # by side: the cut's radius and its limit
+    clipped: dict[str, tuple[float, float]] = {}
+    reach_mm = _reach_mm(head)
     for axis, sides in enumerate(_SIDES):
         filled = np.flatnonzero(voxels.any(axis=tuple({0, 1, 2} - {axis})))
         for side, index in zip(sides, filled[[0, -1]], strict=True):
             at_edge = index in (0, voxels.shape[axis] - 1)
-            radius_mm = CUT_RADIUS_MM if at_edge else CUT_RADIUS_BESIDE_BLANK_MM
-            depths_mm = vertex_mm - _cut_points_mm(mr, axis, index, radius_mm)[:, 2]
+            limit_mm = CUT_RADIUS_MM if at_edge else CUT_RADIUS_BESIDE_BLANK_MM
+            points_mm, radius_mm = _cut_points_mm(head, axis, index, limit_mm)
+            depths_mm = head.vertex_mm - points_mm[:, 2]
             if depths_mm.size and side == "bottom":
-                reach_mm = float(np.median(depths_mm))
+                reach_mm = min(reach_mm, max(float(np.median(depths_mm)), 0))
             elif depths_mm.size:
-                (cut if depths_mm.min() < SCALP_DEPTH_MM[side] else clipped).append(side)
+                is_scalp = depths_mm.min() < SCALP_DEPTH_MM[side]
+                (cut if is_scalp else clipped)[side] = radius_mm, limit_mm
     if cut:
-        yield Finding(
-            Check.COVERAGE,
-            f"The scan cuts off the head at the {' and '.join(cut)}. "
-            "Scan again with air around the whole scalp.",
-        )
-    if _is_cut_by_padding(mr):
-        yield Finding(
-            Check.COVERAGE,
-            "Part of the scalp is cut flat by blank voxels, as in a scan that was "
-            "reformatted. Send the original, or scan again with air around the whole scalp.",
-        )
-    if reach_mm < FORAMEN_MAGNUM_MM:
-        yield Finding(
-            Check.COVERAGE,
-            f"The scan ends {max(reach_mm, 0):.0f} mm below its top of the head; the foramen "
-            f"magnum needs {FORAMEN_MAGNUM_MM} mm. Scan again down to the neck.",
-        )
+        fault = f"The scan cuts off the head at the {' and '.join(cut)}."
+        advice = "Scan again with air around the whole scalp."
+        yield Finding(Check.COVERAGE, fault, advice, *max(cut.values()), "mm")
+    yield from PADDING.judge(_percent_cut_by_padding(head))
+    yield from REACH.judge(reach_mm)
     if clipped:
-        message = f"Ears, face or neck are clipped at the {' and '.join(clipped)}."
-        yield Finding(Check.COVERAGE, message, Verdict.CONVERT)
+        fault = f"Ears, face or neck are clipped at the {' and '.join(clipped)}."
+        advice = "Plan no beam through them."
+        yield Finding(Check.COVERAGE, fault, advice, *max(clipped.values()), "mm", Verdict.CONVERT)
 
 
-def _cut_points_mm(mr: sitk.Image, axis: int, index: int, radius_mm: float) -> NDArray[np.float64]:
-    """The points of a slice around which a whole disc of this radius lies in the head."""
+def _reach_mm(head: HeadView) -> float:
+    """How far tissue goes down under the cranium's centre, however the scan ends there."""
+    near = np.hypot(*(head.points_mm - head.centre_mm)[:, :2].T) < 20
+    lowest_mm = head.points_mm[near, 2].min(initial=head.vertex_mm)
+    return float(head.vertex_mm - lowest_mm + POOL_MM)
+
+
+def _cut_points_mm(
+    head: HeadView, axis: int, index: int, radius_mm: float
+) -> tuple[NDArray[np.float64], float]:
+    """The centres of the discs of this radius in a slice's tissue, and the widest disc."""
+    mr = head.mr
     pixel_mm = np.delete(mr.GetSpacing()[::-1], axis)
     pixels = ndimage.gaussian_filter(sitk.GetArrayViewFromImage(mr).take(index, axis), 1 / pixel_mm)
-    tissue = np.pad(ndimage.binary_fill_holes(pixels > SIGNAL_THRESHOLD), 1)  # bone is dark
-    inside = ndimage.distance_transform_edt(tissue, pixel_mm)[1:-1, 1:-1] >= radius_mm
-    return grid.points_mm(mr, np.insert(np.argwhere(inside), axis, index, axis=1)[:, ::-1])
+    tissue = np.pad(ndimage.binary_fill_holes(pixels > head.threshold), 1)  # bone is dark
+    radii_mm = ndimage.distance_transform_edt(tissue, pixel_mm)[1:-1, 1:-1]
+    indices = np.insert(np.argwhere(radii_mm >= radius_mm), axis, index, axis=1)
+    return grid.points_mm(mr, indices[:, ::-1]), float(radii_mm.max())
 
 
-def _is_cut_by_padding(mr: sitk.Image) -> bool:
-    """Whether tissue steps straight to zero along a plane. Air that was masked away is curved."""
-    rays = cast_rays(mr, TISSUE_THRESHOLD, air=-1, order=0)[THROUGH_VAULT]
+def _percent_cut_by_padding(head: HeadView) -> float:
+    """The largest plane along which tissue steps straight to zero. Masked air is curved."""
+    rays = cast_rays(head.mr, head.centre_mm, air=-1, order=0)[THROUGH_VAULT]
     blank_from_here = brightest_from_outside(rays) == 0
     step = (rays[:, :-1] > TISSUE_THRESHOLD) & blank_from_here[:, 1:]
     points = OFFSETS_MM[THROUGH_VAULT, :-1][step]
-    if len(points) < len(rays) / 100:
-        return False
-    return bool(np.linalg.eigvalsh(np.cov(points.T))[0] < FLAT_WITHIN_MM**2)
+    if len(points) < 4:
+        return 0.0
+    patch_of = fclusterdata(points, 25, "distance")
+    patches = [points[patch_of == patch] for patch in set(patch_of)]
+    flat = [
+        len(patch)
+        for patch in patches
+        if len(patch) > 3 and np.linalg.eigvalsh(np.cov(patch.T))[0] < FLAT_WITHIN_MM**2
+    ]
+    return 100 * max(flat, default=0) / len(rays)

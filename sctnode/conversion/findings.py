@@ -1,7 +1,11 @@
-"""The names of the checks, and what a check reports. docs/checks.md explains each."""
+"""What a check reports."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
+
+from sctnode.config.checks import Check
 
 
 class Verdict(StrEnum):
@@ -10,41 +14,50 @@ class Verdict(StrEnum):
     IGNORE = "ignore"
 
 
-class Check(StrEnum):
-    NOT_MR_IMAGE = "not-mr-image"
-    NOT_ANATOMICAL = "not-anatomical"
-    UNREADABLE = "unreadable"
-    GEOMETRY = "geometry"
-    SLICE_POSITIONS = "slice-positions"
-    MIXED_PATIENTS = "mixed-patients"
-    FRAME_OF_REFERENCE = "frame-of-reference"
-    SEQUENCE = "sequence"
-    SLICE_SPACING = "slice-spacing"
-    LOSSY_COMPRESSION = "lossy-compression"
-    DISTORTION = "distortion"
-    PATIENT_AGE = "patient-age"
-    COVERAGE = "coverage"
-    NOT_A_HEAD = "not-a-head"
-    SKULL = "skull"
+@dataclass(frozen=True)
+class Finding:
+    """`effect` is CONVERT for what is only noted. The texts name no patient."""
 
+    check: Check
+    observation: str
+    advice: str
+    value: float | str
+    limit: float | str
+    unit: str = ""
+    effect: Verdict = Verdict.HOLD
+    accepted: bool = False
 
-# After these findings there is no volume of one patient that could be converted.
-NEVER_ACCEPTED = frozenset(
-    {
-        Check.NOT_MR_IMAGE,
-        Check.UNREADABLE,
-        Check.GEOMETRY,
-        Check.SLICE_POSITIONS,
-        Check.MIXED_PATIENTS,
-    }
-)
+    @property
+    def message(self) -> str:
+        return f"{self.observation} {self.advice}"
+
+    def as_json(self) -> dict[str, Any]:
+        value = self.value if isinstance(self.value, str) else round(float(self.value), 2)
+        return {
+            "check": self.check,
+            "message": self.message,
+            "value": value,
+            "limit": self.limit,
+            "unit": self.unit,
+            "effect": self.effect,
+            "accepted": self.accepted,
+        }
 
 
 @dataclass(frozen=True)
-class Finding:
-    """`effect` is CONVERT for what is only noted. Messages name no patient."""
+class Limit:
+    """The range that a measured value must lie in. `observation` has a place for the value."""
 
     check: Check
-    message: str
-    effect: Verdict = Verdict.HOLD
-    accepted: bool = False
+    observation: str
+    advice: str
+    unit: str
+    least: float = -float("inf")
+    most: float = float("inf")
+
+    def judge(self, value: float) -> Iterator[Finding]:
+        if not self.least <= value <= self.most:
+            side, limit = ("most", self.most) if value > self.most else ("least", self.least)
+            amount = f"{limit:g} {self.unit}".replace(" %", "%").strip()
+            observation = f"{self.observation.format(value)}; at {side} {amount} is allowed."
+            yield Finding(self.check, observation, self.advice, value, limit, self.unit)

@@ -1,8 +1,11 @@
 """From an MR image to HU, with whichever network a model file holds."""
 
+import copy
+import logging
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import SimpleITK as sitk
@@ -10,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from sctnode.config.errors import SctError
+from sctnode.config.errors import SctError, one_line
 from sctnode.config.settings import CtSettings
 from sctnode.conversion import grid
 from sctnode.conversion.hardware import best_device, has_fast_bfloat16, mixed_precision
@@ -22,7 +25,10 @@ from sctnode.conversion.slice_network import SliceNet
 from sctnode.conversion.tiles import predict_tiles, tiles_at_once
 from sctnode.dicom_io.volumes import require_sane_size
 
-SKIN_HU = -600
+log = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+FAINTEST_SKIN_HU = -600
 MEMORY_MB = CtSettings().tile_memory_mb
 
 
@@ -40,16 +46,40 @@ class Generator:
         device: torch.device | None = None,
         tile_memory_mb: float = MEMORY_MB,
     ) -> None:
-        self.device = device or best_device()
-        network, training, self.model_sha256 = load_model(path)
+        self._network, training, self.model_sha256 = load_model(path)
         self.sequences: list[str] = training["sequences"]
-        self.dtype = torch.float32
-        if isinstance(network, SliceNet):
-            network.channels_last().fold_normalisation()
-            self.dtype = torch.bfloat16 if has_fast_bfloat16(self.device) else torch.float32
+        self.gives_uncertainty = isinstance(self._network, SliceNet)
+        if isinstance(self._network, SliceNet):
+            self._network.channels_last().fold_normalisation()
         else:
-            self._tiles_at_once = tiles_at_once(network, tile_memory_mb)
-        self._network = network.to(self.device, self.dtype)
+            self._tiles_at_once = tiles_at_once(self._network, tile_memory_mb)
+        self._on_cpu = self._network  # kept as it is, for when the GPU fails
+        self.gpu_failure = ""
+        self.device = device or best_device()
+        self._with_fallback(lambda: self._move_to(self.device))
+
+    @property
+    def hardware(self) -> str:
+        failure = f", as the GPU failed: {self.gpu_failure}" if self.gpu_failure else ""
+        return f"{self.device} in {str(self.dtype).removeprefix('torch.')}{failure}"
+
+    def _move_to(self, device: torch.device) -> None:
+        self.device = device
+        is_fast = isinstance(self._on_cpu, SliceNet) and has_fast_bfloat16(device)
+        self.dtype = torch.bfloat16 if is_fast else torch.float32
+        self._network = copy.deepcopy(self._on_cpu).to(device, self.dtype)
+
+    def _with_fallback(self, action: Callable[[], Result]) -> Result:
+        """A GPU that has failed once is not trusted again."""
+        try:
+            return action()
+        except (RuntimeError, AssertionError) as error:
+            if self.device.type == "cpu":
+                raise
+            self.gpu_failure = one_line(error)[:200]
+            self._move_to(torch.device("cpu"))
+            log.warning("converting on %s", self.hardware)
+            return action()
 
     def generate(self, mr: sitk.Image, uncertainty: bool = False) -> Prediction:
         """Images on a grid around the head: axial, or for a slab in its own plane."""
@@ -57,6 +87,10 @@ class Generator:
         mr = standard_image(mr)
         thin = slab_axis(mr)
         mr = network_input(mr, self._network.voxel_mm)
+        hu, *rest = self._with_fallback(lambda: self._predict(mr, thin, uncertainty))
+        return Prediction(*(grid.image_like(voxels, mr) for voxels in (_clean_air(hu), *rest)))
+
+    def _predict(self, mr: sitk.Image, thin: int | None, uncertainty: bool) -> NDArray[np.float32]:
         volume = torch.from_numpy(sitk.GetArrayFromImage(mr)).to(self.device, self.dtype)
         with torch.inference_mode():
             if isinstance(self._network, SliceNet):
@@ -67,8 +101,7 @@ class Generator:
             else:
                 with mixed_precision(self.device):
                     result = predict_tiles(self._network, volume, self._tiles_at_once)[None]
-        hu, *rest = result.cpu().numpy()
-        return Prediction(*(grid.image_like(voxels, mr) for voxels in (_clean_air(hu), *rest)))
+        return np.asarray(result.cpu().numpy())
 
 
 def cached_generator(path: Path | str | None, tile_memory_mb: float = MEMORY_MB) -> Generator:
@@ -84,5 +117,5 @@ def _generator(path: Path, written_ns: int, tile_memory_mb: float) -> Generator:
 
 def _clean_air(hu: NDArray[np.float32]) -> NDArray[np.float32]:
     """Turn ghosts and noise away from the body into exact air."""
-    near_body = ndimage.maximum_filter(largest_parts(hu > SKIN_HU), 3)
+    near_body = ndimage.maximum_filter(largest_parts(hu > FAINTEST_SKIN_HU), 3)
     return np.where(near_body, np.maximum(hu, AIR_HU), np.float32(AIR_HU))

@@ -6,27 +6,30 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from pydicom import uid
 
-from sctnode.conversion.findings import Check, Finding, Verdict
+from sctnode.config.checks import Check
+from sctnode.conversion.findings import Finding, Verdict
 from sctnode.dicom_io.frames import Frame
 from sctnode.dicom_io.stacks import Stack
 
 POSITION_TOLERANCE_MM = 0.15  # some scanners round positions to 0.1 mm
 ADULT_YEARS = 18
+LOCALISER_SLICES = 15
+NEARLY_PARALLEL = np.cos(np.radians(40))  # the planes of a localiser are further apart
 _LOSSY_SYNTAXES = {uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit, uid.JPEGLSNearLossless}
+_EXPORT_AGAIN = "Export the series again from the scanner."
+# By Siemens's and United Imaging's image types, and by Philips's private element.
+_CORRECTIONS = {"3D": {"DIS3D", "3D"}, "in plane": {"DIS2D", "2D"}, "off": {"ND", "NONE", "NO"}}
 
 
-def check_header(stack: Stack) -> Iterator[Finding]:
+def check_header(stack: Stack, require_3d_correction: bool = False) -> Iterator[Finding]:
     yield from _frame_of_reference(stack)
     if stack.has_geometry:
         yield from _slice_positions(stack)
     else:
-        yield Finding(
-            Check.GEOMETRY,
-            "Image position, orientation or pixel spacing is missing or invalid. "
-            "Export the series again from the scanner.",
-        )
+        fault = "Image position, orientation or pixel spacing is missing or invalid."
+        yield Finding(Check.GEOMETRY, fault, _EXPORT_AGAIN, len(stack.frames), 0, "images")
     yield from _compression(stack)
-    yield from _distortion(stack)
+    yield from _distortion(stack, require_3d_correction)
     yield from _age(stack.first)
 
 
@@ -35,27 +38,58 @@ def check_one_patient(frames: Iterable[Frame]) -> Iterator[Finding]:
         (frame.text("PatientID"), frame.text("PatientName").upper().rstrip("^= "))
         for frame in frames
     }
-    if len(patients) > 1:
-        yield Finding(
-            Check.MIXED_PATIENTS,
-            f"The images carry {len(patients)} different patient IDs or names. "
-            "Send one patient's study at a time.",
-        )
+    if (count := len(patients)) > 1:
+        fault = f"The images carry {count} different patient IDs or names."
+        advice = "Send one patient's study at a time."
+        yield Finding(Check.MIXED_PATIENTS, fault, advice, count, 1, "patients")
+
+
+def check_one_geometry(stack: Stack, series: Iterable[Stack]) -> Iterator[Finding]:
+    """Hold a stack that goes on, in the same contrast, with another matrix, spacing or tilt."""
+    if not stack.has_geometry:
+        return
+    for other in series:
+        if other is stack or other.contrast != stack.contrast:
+            continue
+        if other.has_geometry:
+            positions = [frame.numbers("ImagePositionPatient") for frame in other.frames]
+            origin = stack.first.numbers("ImagePositionPatient")
+            along_mm = np.subtract(positions, origin) @ stack.axes[:, 2]
+            overlaps = -0.01 < np.median(along_mm) < stack.offsets_mm[-1, 2] + 0.01
+            if overlaps or _cross(stack, other):
+                continue  # a second reconstruction, or a localiser
+        count = len(other.frames)
+        fault = f"{count} slice(s) of the series have another matrix, pixel spacing or orientation."
+        yield Finding(Check.GEOMETRY, fault, _EXPORT_AGAIN, count, 0, "slices")
+        return
+
+
+def is_localiser(stack: Stack, series: Iterable[Stack]) -> bool:
+    """A few slices, in a series that also has others across them."""
+    return (
+        stack.has_geometry
+        and len(stack.frames) <= LOCALISER_SLICES
+        and any(other.has_geometry and _cross(stack, other) for other in series)
+    )
+
+
+def _cross(stack: Stack, other: Stack) -> bool:
+    return bool(abs(other.axes[:, 2] @ stack.axes[:, 2]) < NEARLY_PARALLEL)
 
 
 def _frame_of_reference(stack: Stack) -> Iterator[Finding]:
     references = {frame.text("FrameOfReferenceUID") for frame in stack.frames}
-    if len(references) > 1:
-        yield Finding(
-            Check.GEOMETRY,
-            f"The slices lie in {len(references)} frames of reference; expected one. "
-            "Export the series again from the scanner.",
-        )
+    if (count := len(references)) > 1:
+        fault = f"The slices lie in {count} frames of reference; expected one."
+        yield Finding(Check.GEOMETRY, fault, _EXPORT_AGAIN, count, 1, "frames of reference")
     elif not all(references) or not stack.first.text("StudyInstanceUID"):
         yield Finding(
             Check.FRAME_OF_REFERENCE,
             "The scan names no frame of reference or study, so contours drawn on it will not "
-            "be linked to the CT. Export it without anonymisation.",
+            "be linked to the CT.",
+            "Export it without anonymisation.",
+            "missing",
+            "present",
         )
 
 
@@ -70,59 +104,68 @@ def _slice_positions(stack: Stack) -> Iterator[Finding]:
     if stated_mm or stack.first.text("MRAcquisitionType") == "3D":
         stated_mm = max(stated_mm, stack.first.number("SliceThickness"))
     expected_mm = stated_mm if 0 < 1.9 * stated_mm < usual_mm else usual_mm
-    if doubled := np.count_nonzero(gaps_mm < 0.01):
-        fault = f"{doubled} slice(s) are doubled: different images lie at one position"
+    limit, unit = 0.0, "slices"
+    if value := float(np.count_nonzero(gaps_mm < 0.01)):
+        fault = f"{value:.0f} slice(s) are doubled: different images lie at one position."
     elif gaps_mm.max() > 1.5 * expected_mm:
-        missing = (np.round(gaps_mm / expected_mm) - 1).clip(min=0).sum()
+        value = (np.round(gaps_mm / expected_mm) - 1).clip(min=0).sum()
         fault = (
-            f"{missing:.0f} slice(s) are missing: there is a gap of {gaps_mm.max():.2f} mm "
-            f"where {expected_mm:.2f} mm is expected"
+            f"{value:.0f} slice(s) are missing: there is a gap of {gaps_mm.max():.2f} mm "
+            f"where {expected_mm:.2f} mm is expected."
         )
-    elif (error_mm := np.abs(stack.offsets_mm - even_mm).max()) > POSITION_TOLERANCE_MM:
+    elif (value := np.abs(stack.offsets_mm - even_mm).max()) > POSITION_TOLERANCE_MM:
+        limit, unit = POSITION_TOLERANCE_MM, "mm"
         fault = (
-            f"Slices lie up to {error_mm:.2f} mm off an even, straight stack; "
-            f"the limit is {POSITION_TOLERANCE_MM} mm"
+            f"Slices lie up to {value:.2f} mm off an even, straight stack; the limit is {limit} mm."
         )
     else:
         return
-    yield Finding(Check.SLICE_POSITIONS, f"{fault}. Send the complete series again.")
+    advice = "Send the complete series again."
+    yield Finding(Check.SLICE_POSITIONS, fault, advice, value, limit, unit)
 
 
 def _compression(stack: Stack) -> Iterator[Finding]:
-    if any(
+    if count := sum(
         frame.text("LossyImageCompression") == "01"
         or frame.text("TransferSyntaxUID") in _LOSSY_SYNTAXES
         for frame in stack.frames
     ):
-        yield Finding(Check.LOSSY_COMPRESSION, "The images lost detail. Send the originals.")
+        fault = f"{count} image(s) lost detail in compression."
+        yield Finding(Check.LOSSY_COMPRESSION, fault, "Send the originals.", count, 0, "images")
 
 
-def _distortion(stack: Stack) -> Iterator[Finding]:
-    marks = {*stack.first.values("ImageType"), *stack.first.values("SiemensImageType")}
-    if "DIS3D" in marks:
+def _distortion(stack: Stack, require_3d: bool) -> Iterator[Finding]:
+    first = stack.first
+    marks = {*first.values("ImageType"), *first.values("SiemensImageType")} & {
+        "ND",
+        "DIS2D",
+        "DIS3D",
+    }
+    marks |= set(first.values("PhilipsGeometryCorrection"))
+    state = next((state for state, signs in _CORRECTIONS.items() if signs & marks), "unknown")
+    if state == "3D":
         return
-    if "DIS2D" in marks:
-        yield Finding(Check.DISTORTION, "Distortion is corrected in plane only.", Verdict.CONVERT)
-    elif "ND" in marks:
-        yield Finding(
-            Check.DISTORTION,
-            "Distortion correction is off, so the skull may be displaced. "
-            "Reconstruct the scan with 3D correction.",
-        )
+    fault = {
+        "in plane": "Distortion is corrected in plane only.",
+        "off": "Distortion correction is off, so the skull may be displaced.",
+        "unknown": "Distortion correction is not recorded.",
+    }[state]
+    limit = "3D" if require_3d else "not off"
+    if require_3d or state == "off":
+        advice, effect = "Reconstruct the scan with 3D correction.", Verdict.HOLD
     else:
-        yield Finding(Check.DISTORTION, "Distortion correction is not recorded.", Verdict.CONVERT)
+        advice, effect = "Have the protocol use 3D correction.", Verdict.CONVERT
+    yield Finding(Check.DISTORTION, fault, advice, state, limit, effect=effect)
 
 
 def _age(frame: Frame) -> Iterator[Finding]:
     born, scanned = frame.text("PatientBirthDate"), frame.text("StudyDate")
-    if match := re.fullmatch(r"(\d+)([DWMY])", frame.text("PatientAge")):
-        years = int(match[1]) / {"D": 365.25, "W": 52.18, "M": 12, "Y": 1}[match[2]]
-    elif born.isdecimal() and scanned.isdecimal():
+    years = 0.0  # which anonymisers also write
+    if match := re.fullmatch(r"(\d{1,3}) ?([DWMY]?)", frame.text("PatientAge").upper()):
+        years = int(match[1]) / {"D": 365.25, "W": 52.18, "M": 12}.get(match[2], 1)
+    if not years and re.fullmatch(r"\d{8} \d{8}", f"{born} {scanned}"):
         years = (int(scanned) - int(born)) / 10_000  # both are YYYYMMDD
-    else:
-        return
-    if 0 < years < ADULT_YEARS:  # anonymisers write an age of zero
-        yield Finding(
-            Check.PATIENT_AGE,
-            f"The patient is under {ADULT_YEARS}, and the model is for adults. Plan on a real CT.",
-        )
+    if 0 < years < ADULT_YEARS:
+        fault = f"The patient is under {ADULT_YEARS}, and the model is for adults."
+        advice = "Plan on a real CT."
+        yield Finding(Check.PATIENT_AGE, fault, advice, int(years), ADULT_YEARS, "years")

@@ -1,44 +1,62 @@
 """What the MR's voxels say about whether it is fit for planning."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
-import SimpleITK as sitk
 
+from sctnode.config.checks import Check
 from sctnode.conversion.coverage import check_coverage
-from sctnode.conversion.findings import Check, Finding
-from sctnode.conversion.head import standard_image
-from sctnode.conversion.intensity import SIGNAL_THRESHOLD, TISSUE_THRESHOLD
+from sctnode.conversion.face import check_face
+from sctnode.conversion.findings import Finding, Limit
+from sctnode.conversion.head_view import BOX_MM, DEPTH_MM, HeadView, between
 from sctnode.conversion.rays import RADII_MM, THROUGH_VAULT, brightest_from_outside, cast_rays
+from sctnode.conversion.voids import check_voids
 
-MAX_SLICE_SPACING_MM = 3.0
 SKULL_DEPTH_MM = 25
-MIN_LAYERED_PERCENT = 40
+SPACING = Limit(
+    Check.SLICE_SPACING,
+    "Voxels are {:.2f} mm apart",
+    "Thin bone is lost in thick slices. Use a 3D scan.",
+    "mm",
+    most=3,
+)
+LAYERS = Limit(
+    Check.NOT_A_HEAD,
+    "Scalp, skull and brain show in {:.0f}% of directions",
+    "This may be a phantom, another body part or a skull-stripped brain. Send a whole head.",
+    "%",
+    least=40,
+)
+SIZE = replace(LAYERS, unit="mm")
+LENGTH = replace(SIZE, observation="It is {:.0f} mm from front to back", least=150, most=250)
+WIDTH = replace(SIZE, observation="It is {:.0f} mm from side to side", least=115, most=200)
 
 
-def check_image(mr: sitk.Image) -> Iterator[Finding]:
-    if (spacing_mm := max(mr.GetSpacing())) > MAX_SLICE_SPACING_MM + 0.01:
-        yield Finding(
-            Check.SLICE_SPACING,
-            f"Voxels are {spacing_mm:.2f} mm apart; the limit is {MAX_SLICE_SPACING_MM:g} mm. "
-            "Thin bone is lost in thick slices. Use a 3D scan.",
-        )
-    mr = standard_image(mr)
-    yield from check_coverage(mr)
-    if (percent := _layered_percent(mr)) < MIN_LAYERED_PERCENT:
-        yield Finding(
-            Check.NOT_A_HEAD,
-            f"Scalp, skull and brain show in {percent:.0f}% of directions; a head needs "
-            f"{MIN_LAYERED_PERCENT}%. This may be a phantom or another body part.",
-        )
+def check_image(head: HeadView) -> Iterator[Finding]:
+    yield from SPACING.judge(round(max(head.spacing_mm), 2))
+    yield from check_coverage(head)
+    if strange := next(_check_is_head(head), None):
+        yield strange  # it has no face to miss, and no cranium to have a void in
+    else:
+        yield from check_face(head)
+        yield from check_voids(head)
 
 
-def _layered_percent(mr: sitk.Image) -> float:
+def _check_is_head(head: HeadView) -> Iterator[Finding]:
+    yield from LAYERS.judge(_layered_percent(head))
+    outline = np.asarray(head.solid[between(DEPTH_MM, 0, 100)].any(axis=0))
+    length, width = (np.count_nonzero(outline.any(axis=axis)) * BOX_MM for axis in (1, 0))
+    yield from LENGTH.judge(length)
+    yield from WIDTH.judge(width)
+
+
+def _layered_percent(head: HeadView) -> float:
     """How much of the vault has a dark layer under its surface, as bone is in every sequence."""
-    rays = cast_rays(mr, TISSUE_THRESHOLD, air=0)[THROUGH_VAULT]
+    rays = cast_rays(head.mr, head.centre_mm, air=0)[THROUGH_VAULT]
     brightest_inside = np.maximum.accumulate(rays, axis=1)
     brightest_outside = brightest_from_outside(rays)
-    surface_mm = np.count_nonzero(brightest_outside > SIGNAL_THRESHOLD, axis=1)[:, None]
+    surface_mm = np.count_nonzero(brightest_outside > head.threshold, axis=1)[:, None]
     shallow = (surface_mm - SKULL_DEPTH_MM < RADII_MM) & (surface_mm > RADII_MM)
     dark = rays < 0.5 * np.minimum(brightest_inside, brightest_outside)
     return 100 * float((dark & shallow).any(axis=1).mean())

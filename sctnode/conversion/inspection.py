@@ -1,73 +1,42 @@
 """Judging every stack of the input: convert it, hold it or ignore it."""
 
 import math
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import SimpleITK as sitk
 from pydicom.uid import UID
 
+from sctnode.config.checks import Check
 from sctnode.config.errors import SctError
-from sctnode.conversion.findings import NEVER_ACCEPTED, Check, Finding, Verdict
-from sctnode.conversion.header_checks import check_header, check_one_patient
+from sctnode.conversion.choice import choose
+from sctnode.conversion.findings import Finding, Verdict
+from sctnode.conversion.head_view import HeadView
+from sctnode.conversion.header_checks import (
+    check_header,
+    check_one_geometry,
+    check_one_patient,
+    is_localiser,
+)
 from sctnode.conversion.image_checks import check_image
-from sctnode.conversion.sequence import Detection, detect_by_name, detect_sequence
+from sctnode.conversion.pixel_sequence import detect_by_pixels
+from sctnode.conversion.policy import Policy
+from sctnode.conversion.scan import Scan
+from sctnode.conversion.sequence import (
+    UNKNOWN,
+    Detection,
+    detect_by_name,
+    detect_sequence,
+    with_contrast_agent,
+)
 from sctnode.dicom_io.frames import MR_IMAGE_CLASSES, read_headers
+from sctnode.dicom_io.processes import WORKERS
 from sctnode.dicom_io.stacks import Stack, group_by, sort_into_stacks
-from sctnode.dicom_io.volumes import is_volume_file, read_volume
+from sctnode.dicom_io.volumes import is_volume_file
 
-MODEL_SEQUENCES = ("T1", "T1C", "T2", "FLAIR")  # best first: the model's real truth is all T1
-
-
-@dataclass
-class Scan:
-    """A DICOM stack or a volume file, with what the checks found."""
-
-    source: Stack | Path
-    detection: Detection
-    accept: Collection[Check] = ()
-    findings: list[Finding] = field(default_factory=list)
-    voxel_mm3: float = float("inf")  # known once the voxels have been read
-
-    def add(self, findings: Iterable[Finding]) -> None:
-        acceptable = set(self.accept) - NEVER_ACCEPTED
-        self.findings += [
-            replace(f, accepted=f.check in acceptable and f.effect != Verdict.CONVERT)
-            for f in findings
-        ]
-
-    @property
-    def obstacles(self) -> list[Finding]:
-        return [f for f in self.findings if f.effect != Verdict.CONVERT and not f.accepted]
-
-    @property
-    def verdict(self) -> Verdict:
-        effects = {finding.effect for finding in self.obstacles}
-        return next((v for v in (Verdict.IGNORE, Verdict.HOLD) if v in effects), Verdict.CONVERT)
-
-    def attribute(self, keyword: str) -> str:
-        return self.source.first.text(keyword) if isinstance(self.source, Stack) else ""
-
-    def read_image(self) -> sitk.Image:
-        source = self.source
-        return source.read_image() if isinstance(source, Stack) else read_volume(source)
-
-    def as_json(self) -> dict[str, Any]:
-        source = self.source
-        return {
-            "series_uid": self.attribute("SeriesInstanceUID"),
-            "series_number": self.attribute("SeriesNumber"),
-            "description": source.name
-            if isinstance(source, Path)
-            else self.attribute("SeriesDescription"),
-            "frames": len(source.frames) if isinstance(source, Stack) else None,
-            "sequence": self.detection.sequence,
-            "evidence": self.detection.evidence,
-            "verdict": self.verdict,
-            "findings": [vars(finding) for finding in self.findings],
-        }
+NOTHING_TO_DO = "Nothing needs to be done."
 
 
 @dataclass(frozen=True)
@@ -76,61 +45,125 @@ class Inspection:
     not_dicom: int
 
 
-def inspect(paths: Collection[Path], accept: Collection[Check] = ()) -> Inspection:
+def inspect(paths: Collection[Path], policy: Policy | None = None) -> Inspection:
     """Run every check that needs no network. Volume files count only when named themselves."""
+    policy = policy or Policy()
     for path in paths:
         if not path.exists():
             raise SctError(f"{path} does not exist")
     headers = read_headers(path for path in paths if not is_volume_file(path))
-    studies = group_by(sort_into_stacks(headers.frames), lambda s: s.first.text("StudyInstanceUID"))
+    by_study = group_by(
+        sort_into_stacks(headers.frames), lambda s: s.first.text("StudyInstanceUID")
+    )
+    studies = [_judge_headers(stacks, policy) for stacks in by_study.values()]
+    for path in filter(is_volume_file, paths):
+        studies.append([Scan(path, detect_by_name(path.name), policy.acceptances(path))])
+    scans = [scan for study in studies for scan in study]
+    candidates = [scan for scan in scans if scan.verdict != Verdict.IGNORE]
+    with ThreadPoolExecutor(min(WORKERS, 4)) as pool:
+        list(pool.map(partial(_judge_contents, policy=policy), candidates))
+    for study in studies:
+        _share_voids(study)
+        choose(study)
+    return Inspection(scans + list(map(_damaged_file, headers.damaged)), headers.not_dicom)
+
+
+def _judge_headers(stacks: list[Stack], policy: Policy) -> list[Scan]:
+    images = [stack for stack in stacks if stack.first.text("SOPClassUID") in MR_IMAGE_CLASSES]
+    mixed = list(check_one_patient(frame for stack in images for frame in stack.frames))
+    by_series = group_by(images, lambda stack: stack.first.text("SeriesInstanceUID"))
     scans = []
-    for stacks in studies.values():
-        mixed = list(check_one_patient(frame for stack in stacks for frame in stack.frames))
-        scans += [_judge_stack(stack, mixed, accept) for stack in stacks]
-    scans += [_judge_volume(path, accept) for path in paths if is_volume_file(path)]
-    scans += map(_damaged_file, headers.damaged)
-    return Inspection(scans, headers.not_dicom)
+    for stack in stacks:
+        if (sop_class := stack.first.text("SOPClassUID")) not in MR_IMAGE_CLASSES:
+            scans.append(_other_object(stack, UID(sop_class).name))
+            continue
+        series = by_series[stack.first.text("SeriesInstanceUID")]
+        scans.append(scan := _identify(stack, series, policy))
+        if scan.verdict != Verdict.IGNORE:
+            scan.add([*mixed, *check_one_geometry(stack, series)])
+            scan.add(check_header(stack, policy.site.checks.require_3d_distortion_correction))
+    return scans
 
 
-def _judge_stack(stack: Stack, study_findings: list[Finding], accept: Collection[Check]) -> Scan:
-    if (sop_class := stack.first.text("SOPClassUID")) not in MR_IMAGE_CLASSES:
-        scan = Scan(stack, Detection("OTHER", "its SOP class", anatomical=False))
-        message = f"This is {UID(sop_class).name}, not a greyscale MR image."
-        scan.add([Finding(Check.NOT_MR_IMAGE, message, Verdict.IGNORE)])
-        return scan
-    scan = Scan(stack, detection := detect_sequence(stack.first), accept)
+def _identify(stack: Stack, series: list[Stack], policy: Policy) -> Scan:
+    """A scan with its sequence, which is ignored if it is no anatomy or a rule keeps it out."""
+    detection = detect_sequence(stack.first)
+    if detection.anatomical and is_localiser(stack, series):
+        detection = Detection("OTHER", "a few slices in several planes", anatomical=False)
+    if (match := policy.rule_for(stack, "sequence")) and match[1].sequence:
+        detection = Detection(match[1].sequence, match[0])
+    scan = Scan(stack, detection, policy.acceptances(stack))
     if not detection.anatomical:
-        message = f"This is no anatomical scan: {detection.evidence}."
-        scan.add([Finding(Check.NOT_ANATOMICAL, message, Verdict.IGNORE)])
-    elif detection.sequence not in MODEL_SEQUENCES:
-        message = (
-            f"The sequence is {detection.sequence} ({detection.evidence}). "
-            f"Send one that the model knows: {', '.join(MODEL_SEQUENCES)}."
-        )
-        scan.add([Finding(Check.SEQUENCE, message)])
-    if scan.verdict != Verdict.IGNORE:
-        scan.add([*study_findings, *check_header(stack)])
-        if not any(finding.check in NEVER_ACCEPTED for finding in scan.findings):
-            _check_voxels(scan)
+        fault = f"This is no anatomical scan: {detection.evidence}."
+        scan.add([_ignored(Check.NOT_ANATOMICAL, fault, detection.evidence, "an anatomical scan")])
+    elif match := policy.rule_for(stack, "use"):
+        name, rule = match
+        scan.preferred_by = name if rule.use == "prefer" else ""
+        if rule.use == "never":
+            fault = f"The site's {name} keeps this scan out of planning."
+            scan.add([_ignored(Check.RULE, fault, name, "no such rule")])
     return scan
 
 
-def _judge_volume(path: Path, accept: Collection[Check]) -> Scan:
-    _check_voxels(scan := Scan(path, detect_by_name(path.name), accept))
+def _judge_contents(scan: Scan, policy: Policy) -> None:
+    # Even a stack with a gap shows its contrast.
+    readable = not isinstance(scan.source, Stack) or scan.source.has_geometry
+    if readable and (scan.detection is UNKNOWN or not scan.is_broken):
+        try:
+            _judge_voxels(scan)
+        except SctError as error:
+            fault, advice = f"Cannot read the scan: {error}.", "Export it again."
+            scan.add([Finding(Check.UNREADABLE, fault, advice, "unreadable", "readable")])
+    sequence, evidence = scan.detection.sequence, scan.detection.evidence
+    # A volume file has no header that could have told, and no anatomy has its own finding.
+    is_excused = sequence == "OTHER" and not (scan.frames and scan.detection.anatomical)
+    if sequence not in policy.sequences and not is_excused:
+        known = ", ".join(policy.sequences)
+        fault = f"The sequence is {sequence} ({evidence})."
+        advice = f"Send one that the model knows: {known}."
+        scan.add([Finding(Check.SEQUENCE, fault, advice, sequence, known)])
+
+
+def _judge_voxels(scan: Scan) -> None:
+    head = HeadView(scan.read_image())
+    findings = list(check_image(head))
+    if scan.detection is UNKNOWN and all(f.check != Check.NOT_A_HEAD for f in findings):
+        scan.detection = detect_by_pixels(head)
+        if isinstance(scan.source, Stack):
+            scan.detection = with_contrast_agent(scan.detection, scan.source.first)
+    if not scan.is_broken:
+        scan.voxel_mm3 = math.prod(head.spacing_mm)
+        scan.add(findings)
+
+
+def _share_voids(study: list[Scan]) -> None:
+    """Metal is in the patient, so a scan that happens to hide it is no safer."""
+    for witness in list(study):
+        held_by = [f for f in witness.findings if f.effect != Verdict.CONVERT]
+        if held_by and all(finding.check == Check.SIGNAL_VOID for finding in held_by):
+            shared = replace(held_by[0], observation=f"In {witness.name}: {held_by[0].observation}")
+            for scan in study:
+                has_own = any(finding.check == Check.SIGNAL_VOID for finding in scan.findings)
+                if scan.verdict != Verdict.IGNORE and not has_own:
+                    scan.add([shared])
+            return
+
+
+def _ignored(
+    check: Check, fault: str, value: str, limit: str, advice: str = NOTHING_TO_DO
+) -> Finding:
+    return Finding(check, fault, advice, value, limit, effect=Verdict.IGNORE)
+
+
+def _other_object(stack: Stack, kind: str) -> Scan:
+    scan = Scan(stack, Detection("OTHER", "its SOP class", anatomical=False))
+    fault = f"This is {kind}, not a greyscale MR image."
+    scan.add([_ignored(Check.NOT_MR_IMAGE, fault, kind, "an MR image")])
     return scan
-
-
-def _check_voxels(scan: Scan) -> None:
-    try:
-        image = scan.read_image()
-        scan.voxel_mm3 = math.prod(image.GetSpacing())
-        scan.add(check_image(image))
-    except SctError as error:
-        scan.add([Finding(Check.UNREADABLE, f"Cannot read the scan: {error}.")])
 
 
 def _damaged_file(path: Path) -> Scan:
     scan = Scan(path, Detection("OTHER", "no readable header", anatomical=False))
-    message = f"The header of {path.name} is truncated or damaged; export it again."
-    scan.add([Finding(Check.UNREADABLE, message, Verdict.IGNORE)])
+    fault = f"The header of {path.name} is truncated, damaged or not readable."
+    scan.add([_ignored(Check.UNREADABLE, fault, "unreadable", "readable", "Export it again.")])
     return scan

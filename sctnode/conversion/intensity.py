@@ -1,4 +1,4 @@
-"""One intensity scale for every MR, in training and in use."""
+"""One intensity scale for every MR, in training and in use, and the CT's thresholds."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,8 @@ TISSUE_THRESHOLD = 0.3  # below this lie air, bone and noise
 SIGNAL_THRESHOLD = 0.15  # low, so that skin in a coil's shadow and dim outer slices count
 POOL_MM = 4  # noise averages out over this distance
 AIR_HU = -1000
+SKIN_HU = -400
+BODY_ABOVE_HU, BONE_ABOVE_HU = -200, 300  # as in the published methods
 _SAMPLES = 500_000
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,16 +12,26 @@ import numpy as np
 import SimpleITK as sitk
 from pydicom.uid import UID, ExplicitVRLittleEndian
 
+from sctnode.config.checks import Check
 from sctnode.config.errors import SctError, SettingsError
-from sctnode.config.settings import CtSettings, Identity
+from sctnode.config.settings import Identity, SiteSettings
 from sctnode.conversion import grid
+from sctnode.conversion.agreement import Conversion, check_agreement, measure_agreement
 from sctnode.conversion.calibration import Curve, load_curve
-from sctnode.conversion.findings import Check, Finding, Verdict
+from sctnode.conversion.choice import choose, second_opinion
+from sctnode.conversion.findings import Verdict
 from sctnode.conversion.header_checks import check_one_patient
-from sctnode.conversion.inspection import MODEL_SEQUENCES, Scan, inspect
+from sctnode.conversion.inspection import inspect
+from sctnode.conversion.policy import Policy
 from sctnode.conversion.result_checks import check_result
-from sctnode.dicom_io.ct_header import Provenance, anonymous_ct_header, ct_header
-from sctnode.dicom_io.stacks import Stack
+from sctnode.conversion.scan import Scan
+from sctnode.dicom_io.ct_header import (
+    Provenance,
+    anonymous_ct_header,
+    ct_header,
+    mark_as_replacement,
+)
+from sctnode.dicom_io.stacks import Stack, group_by
 from sctnode.dicom_io.staging import staged
 from sctnode.dicom_io.volumes import is_volume_file, write_volume
 from sctnode.dicom_io.writing import write_series
@@ -29,21 +39,26 @@ from sctnode.dicom_io.writing import write_series
 if TYPE_CHECKING:
     from sctnode.conversion.generator import Generator
 
+STRAY_IMAGES = 3
+
 
 @dataclass(frozen=True)
 class SyntheticCt:
     image: sitk.Image  # int16 HU on an axial grid
     source: Stack | Path
     provenance: Provenance
-    uncertainty_hu: sitk.Image | None = None  # on the same grid
+    uncertainty_hu: sitk.Image | None = None  # on the network's grid
 
-    def write_dicom(self, folder: Path, identity: Identity, transfer_syntax: UID) -> UID:
+    def write_dicom(
+        self, folder: Path, identity: Identity, transfer_syntax: UID, replaces: Sequence[str] = ()
+    ) -> UID:
         """Write the series into a new folder, and return its UID."""
         if isinstance(self.source, Stack):
             header = ct_header(self.source, identity, self.provenance)
         else:
             content_hash = hashlib.sha256(self.source.read_bytes()).hexdigest()
             header = anonymous_ct_header(content_hash, identity, self.provenance)
+        mark_as_replacement(header, replaces)
         folder.mkdir()
         return write_series(header, self.image, folder, transfer_syntax)
 
@@ -54,15 +69,18 @@ class SyntheticCt:
                 write_volume(self.image, draft)
             else:
                 self.write_dicom(draft, Identity(), ExplicitVRLittleEndian)
-            if uncertainty_file and self.uncertainty_hu is not None:
+            if uncertainty_file:
+                if self.uncertainty_hu is None:
+                    raise SctError("a 3D model gives no uncertainty")
                 with staged(uncertainty_file) as draft:
-                    write_volume(self.uncertainty_hu, draft)
+                    write_volume(grid.resample(self.uncertainty_hu, self.image, outside=0), draft)
 
 
 @dataclass(frozen=True)
 class Outcome:
     scans: list[Scan]
     chosen: Scan | None  # the scan that came nearest to conversion
+    conversion: Conversion | None = None  # to look at, also when it is held
     ct: SyntheticCt | None = None
 
     @property
@@ -82,10 +100,14 @@ class Outcome:
 
 
 class Pipeline:
-    def __init__(self, settings: CtSettings) -> None:
-        self.settings = settings
-        self.curve = load_curve(settings.calibration)
-        self.site_sequences = self.generator.sequences if settings.model else None
+    def __init__(self, site: SiteSettings) -> None:
+        self.settings = site.ct
+        self.curve = load_curve(site.ct.calibration)
+        self.policy = Policy(site)
+        if site.ct.model:  # which may know other sequences than the shipped one
+            known = {*self.generator.sequences} - {"OTHER"}
+            known |= {"T1", "T1C"} if known & {"T1", "T1C"} else set()
+            self.policy = Policy(site, sorted(known))
 
     @cached_property
     def generator(self) -> "Generator":
@@ -98,71 +120,74 @@ class Pipeline:
             raise SettingsError(str(error)) from error
 
     def convert(
-        self, paths: Collection[Path], accept: Collection[Check] = (), uncertainty: bool = False
+        self, paths: Collection[Path], policy: Policy | None = None, thorough: bool = False
     ) -> Outcome:
-        """Make one CT from the best scan of one study, unless a check holds it."""
-        scans = inspect(paths, accept).scans
-        if self.site_sequences is not None:
-            for each in scans:
-                _hold_unless_trained_on(each, self.site_sequences)
-        _require_one_study([scan for scan in scans if scan.verdict != Verdict.IGNORE])
-        scan = min(scans, key=_rank, default=None)
-        if scan is None or scan.verdict != Verdict.CONVERT:
+        """Make one CT from the best scan of one study, unless a check holds it.
+
+        `thorough` checks the result of a held scan too, so that one release covers all findings.
+        """
+        scans = inspect(paths, policy or self.policy).scans
+        study = _one_study(scans)
+        scan = choose(study)
+        if scan is None or scan.verdict == Verdict.IGNORE or scan.is_broken:
+            return Outcome(scans, scan)
+        if scan.obstacles and not thorough:
             return Outcome(scans, scan)
 
-        mr, generator = scan.read_image(), self.generator
-        prediction = generator.generate(mr, uncertainty)
-        sct = grid.planning_ct(prediction.hu, mr, self.settings.voxel_mm, self.settings.margin_mm)
-        sct = _within_curve(sct, self.curve)
-        scan.add(check_result(sct))
+        try:
+            result = self._generate(scan, self.generator.gives_uncertainty)
+        except SctError:
+            if scan.obstacles:  # which say better what is wrong
+                return Outcome(scans, scan)
+            raise
+        scan.add(check_result(result.ct, result.uncertainty_hu))
+        if second := second_opinion(scan, study):
+            agreement = measure_agreement(result, self._generate(second), self.curve)
+            scan.add(check_agreement(agreement, second.name))
         if scan.obstacles:
-            return Outcome(scans, scan)
+            return Outcome(scans, scan, result)
+        ct = SyntheticCt(result.ct, scan.source, self._provenance(scan), result.uncertainty_hu)
+        return Outcome(scans, scan, result, ct)
 
-        provenance = Provenance(
+    def _generate(self, scan: Scan, uncertainty: bool = False) -> Conversion:
+        mr = scan.read_image()
+        hu, uncertainty_hu = self.generator.generate(mr, uncertainty)
+        sct = grid.planning_ct(hu, mr, self.settings.voxel_mm, self.settings.margin_mm)
+        return Conversion(mr, _within_curve(sct, self.curve), uncertainty_hu)
+
+    def _provenance(self, scan: Scan) -> Provenance:
+        accepted = [finding for finding in scan.findings if finding.accepted]
+        by_whom = group_by(accepted, lambda finding: scan.acceptances[finding.check])
+        return Provenance(
             sequence=scan.detection.sequence.replace("OTHER", "MR"),
-            accepted_checks=sorted({f.check for f in scan.findings if f.accepted}),
-            model_sha256=generator.model_sha256,
+            accepted_checks=sorted({finding.check for finding in accepted}),
+            acceptances=[
+                " ".join([f"{who}:", *(f"[{f.check}] {f.observation}" for f in findings)])
+                for who, findings in by_whom.items()
+            ],
+            model_sha256=self.generator.model_sha256,
             curve_name=self.curve.name,
             curve_sha256=self.curve.sha256,
             curve_hu=self.curve.hu,
             curve_spr=self.curve.spr,
         )
-        doubt = prediction.uncertainty_hu
-        doubt = None if doubt is None else grid.resample(doubt, sct, outside=0)
-        return Outcome(scans, scan, SyntheticCt(sct, scan.source, provenance, doubt))
 
 
-def _hold_unless_trained_on(scan: Scan, trained_on: list[str]) -> None:
-    """A site's model may know fewer sequences than the shipped one. T1 covers T1C."""
-    sequence, known = scan.detection.sequence, {name.rstrip("C") for name in trained_on}
-    if sequence in MODEL_SEQUENCES and sequence.rstrip("C") not in known:
-        message = (
-            f"The sequence is {sequence}, and the model was trained on {', '.join(trained_on)}."
-        )
-        scan.add([Finding(Check.SEQUENCE, message)])
-
-
-def _require_one_study(scans: list[Scan]) -> None:
-    if (studies := len({scan.attribute("StudyInstanceUID") for scan in scans})) > 1:
-        frames = (scan.source.first for scan in scans if isinstance(scan.source, Stack))
-        if not (mixed := list(check_one_patient(frames))):
-            raise SctError(f"the input holds {studies} MR studies; convert one at a time")
-        for scan in scans:
+def _one_study(scans: list[Scan]) -> list[Scan]:
+    """The scans to choose from. A stray image of another study is set aside; a scan is not."""
+    candidates = [scan for scan in scans if scan.verdict != Verdict.IGNORE]
+    studies = list(group_by(candidates, lambda scan: scan.attribute("StudyInstanceUID")).values())
+    real = [study for study in studies if any(len(s.frames) > STRAY_IMAGES for s in study)]
+    kept = [scan for study in real or studies for scan in study]
+    for stray in set(candidates) - set(kept):
+        stray.chosen, stray.choice = False, "Not chosen: a stray image of another study."
+    if len(real or studies) > 1:
+        if not (mixed := list(check_one_patient(frame for s in kept for frame in s.frames))):
+            count = len(real or studies)
+            raise SctError(f"the input holds {count} MR studies; convert one at a time")
+        for scan in kept:
             scan.add(mixed)
-
-
-def _rank(scan: Scan) -> tuple[object, ...]:
-    """Lower is better: fit for planning, needing no acceptance, the best sequence, the finest."""
-    sequence = scan.detection.sequence
-    return (
-        list(Verdict).index(scan.verdict),
-        any(finding.accepted for finding in scan.findings),
-        MODEL_SEQUENCES.index(sequence) if sequence in MODEL_SEQUENCES else len(MODEL_SEQUENCES),
-        scan.attribute("ImageType").startswith("DERIVED"),
-        round(scan.voxel_mm3, 2),
-        # A scan is repeated when the patient moved, so the later one is the better.
-        -scan.source.first.number("SeriesNumber") if isinstance(scan.source, Stack) else 0,
-    )
+    return kept or scans
 
 
 def _within_curve(sct: sitk.Image, curve: Curve) -> sitk.Image:

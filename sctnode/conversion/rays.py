@@ -13,21 +13,23 @@ RADII_MM = np.arange(1.0, 140.0)
 # Spread evenly over the sphere by the golden angle.
 _Z = np.linspace(-1, 1, 2000)
 _TURN = np.arange(len(_Z)) * np.pi * (3 - np.sqrt(5))
-_DIRECTIONS = np.column_stack([*np.sqrt(1 - _Z**2) * [np.cos(_TURN), np.sin(_TURN)], _Z])
-OFFSETS_MM = _DIRECTIONS[:, None] * RADII_MM[:, None]  # [ray, radius, (x, y, z)]
+DIRECTIONS = np.column_stack([*np.sqrt(1 - _Z**2) * [np.cos(_TURN), np.sin(_TURN)], _Z])
+OFFSETS_MM = DIRECTIONS[:, None] * RADII_MM[:, None]  # [ray, radius, (x, y, z)]
 THROUGH_VAULT = _Z > 0
 
 
 def cranium_centre_mm(image: sitk.Image, tissue_above: float) -> NDArray[np.float64]:
-    head_mm = head_points_mm(image, tissue_above)
+    return centre_of_cranium_mm(head_points_mm(image, tissue_above))
+
+
+def centre_of_cranium_mm(head_mm: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.asarray(head_mm[head_mm[:, 2] > head_mm[:, 2].max() - CRANIUM_HEIGHT_MM].mean(axis=0))
 
 
 def cast_rays(
-    image: sitk.Image, tissue_above: float, air: float, order: int = 1
+    image: sitk.Image, centre_mm: NDArray[np.float64], air: float, order: int = 1
 ) -> NDArray[np.float32]:
     """The image's values as [ray, radius], interpolated to this order."""
-    centre_mm = cranium_centre_mm(image, tissue_above)
     indices_zyx = np.moveaxis(grid.indices_xyz(image, centre_mm + OFFSETS_MM), -1, 0)[::-1]
     voxels = sitk.GetArrayViewFromImage(image)
     return np.asarray(

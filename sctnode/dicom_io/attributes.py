@@ -57,8 +57,8 @@ _GROUP_TAGS = {tag_for_keyword(keyword) for keyword in _FUNCTIONAL_GROUPS.split(
 
 def read_attributes(dataset: Dataset, private_only: bool = False) -> Attributes:
     """Those with a value. A value that cannot be parsed counts as absent."""
-    encodings = dataset.original_character_set
-    encodings = (encodings,) if isinstance(encodings, str) else tuple(encodings)
+    character_set = dataset.original_character_set
+    encodings = (character_set,) if isinstance(character_set, str) else tuple(character_set)
     elements = {int(tag): element for tag, element in dataset.items()}  # still unparsed
 
     def text(tag: int, vr: str | None = None) -> tuple[str, ...]:

@@ -15,6 +15,8 @@ from sctnode.dicom_io.writing import decimals, derived_uid
 PRIVATE_GROUP = 0x0071
 PRIVATE_CREATOR = "SCTNODE CALIBRATION 1"  # the number is the block's format version
 SERIES_NUMBER_OFFSET = 9000
+LONG_TEXT_LENGTH = 10_240
+_ENCODINGS = {"ISO_IR 100": "latin_1", "ISO_IR 192": "utf_8"}
 
 # Only what is listed is taken from the MR, so that no MR attribute is left over.
 _REQUIRED_FROM_MR = """
@@ -34,6 +36,7 @@ class Provenance:
 
     sequence: str
     accepted_checks: Sequence[str]
+    acceptances: Sequence[str]  # each accepted finding, and who accepted it
     model_sha256: str
     curve_name: str
     curve_sha256: str
@@ -61,6 +64,19 @@ def anonymous_ct_header(content_hash: str, identity: Identity, provenance: Prove
     return ct
 
 
+def mark_as_replacement(ct: Dataset, series_uids: Sequence[str]) -> None:
+    """Name the earlier CTs of this study, which the planning system may still hold."""
+    if not series_uids:
+        return
+    ct.SeriesDescription += ", replaces earlier"
+    note = f"Replaces series {', '.join(series_uids)}. "
+    ct.ImageComments = (note + ct.ImageComments)[:LONG_TEXT_LENGTH]
+    ct.RelatedSeriesSequence = [Dataset() for _ in series_uids]
+    for related, series_uid in zip(ct.RelatedSeriesSequence, series_uids, strict=True):
+        related.StudyInstanceUID, related.SeriesInstanceUID = ct.StudyInstanceUID, series_uid
+        related.PurposeOfReferenceCodeSequence = []
+
+
 def _copy_patient_and_study(ct: Dataset, mr: Dataset, scan_hash: str) -> None:
     for keyword in _REQUIRED_FROM_MR.split():
         setattr(ct, keyword, None)
@@ -84,8 +100,6 @@ def _describe_ct(ct: Dataset, identity: Identity, provenance: Provenance) -> Non
     # The warning comes first, as planning systems cut long descriptions short.
     ct.SeriesDescription = f"NOT COMMISSIONED synthetic CT from {provenance.sequence}"
     ct.DerivationDescription = "Synthetic CT, computed from MR by a neural network."
-    if provenance.accepted_checks:
-        ct.DerivationDescription += f" Accepted findings: {', '.join(provenance.accepted_checks)}."
     ct.BodyPartExamined = "HEAD"
     ct.AcquisitionNumber = None
     ct.RescaleIntercept, ct.RescaleSlope, ct.RescaleType = "0", "1", "HU"
@@ -104,6 +118,7 @@ def _describe_ct(ct: Dataset, identity: Identity, provenance: Provenance) -> Non
     equipment.SoftwareVersions = version("sctnode")
     ct.ContributingEquipmentSequence = [equipment]
     _add_calibration(ct, provenance)
+    _add_acceptances(ct, provenance)
 
 
 def _add_calibration(ct: Dataset, provenance: Provenance) -> None:
@@ -118,6 +133,16 @@ def _add_calibration(ct: Dataset, provenance: Provenance) -> None:
         f"Synthetic CT, NOT COMMISSIONED. Use the stopping-power curve {provenance.curve_name} "
         f"(SHA-256 {provenance.curve_sha256[:12]}). Model SHA-256 {provenance.model_sha256[:12]}."
     )
+
+
+def _add_acceptances(ct: Dataset, provenance: Provenance) -> None:
+    if not provenance.accepted_checks:
+        return
+    ct.DerivationDescription += f" Accepted findings: {', '.join(provenance.accepted_checks)}."
+    # What the MR's character set cannot hold is escaped, so that nothing of a name is lost.
+    encoding = _ENCODINGS.get(str(ct.get("SpecificCharacterSet")), "ascii")
+    text = "\r\n".join([ct.ImageComments, *provenance.acceptances])
+    ct.ImageComments = text.encode(encoding, "backslashreplace").decode(encoding)[:LONG_TEXT_LENGTH]
 
 
 def _refer_to_source(ct: Dataset, source: Stack) -> None:

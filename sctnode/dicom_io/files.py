@@ -14,9 +14,10 @@ from pydicom.filereader import read_dataset, read_preamble
 from sctnode.config.errors import SctError
 
 MAX_INFLATED_BYTES = 2**30
-_FIRST_PIXEL_TAG = 0x7FE00008
+_LAST_BEFORE_PIXELS = 0x7FE00007
 # Old archives hold bare data sets, with no preamble. These start with group 2 or 8.
 _BARE_LITTLE_ENDIAN, _BARE_BIG_ENDIAN = (b"\x02\x00", b"\x08\x00"), b"\x00\x08"
+_PLAIN = uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian
 
 
 class Header(NamedTuple):
@@ -47,37 +48,37 @@ def list_files(root: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def open_data_set(path: Path) -> Iterator[tuple[BinaryIO, Dataset]]:
+def open_data_set(source: Path | bytes) -> Iterator[tuple[BinaryIO, Dataset]]:
     """A stream at the data set's first element, and the file meta information before it."""
-    with path.open("rb") as file:
-        start = file.peek(2)[:2]
+    with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
+        start = file.read(2)
+        file.seek(0)
         read_preamble(file, force=start in (*_BARE_LITTLE_ENDIAN, _BARE_BIG_ENDIAN))
         meta = read_dataset(file, False, True, stop_when=lambda tag, *_: tag.group != 2)
-        if not meta.get("TransferSyntaxUID"):  # pydicom tells explicit from implicit VR itself
+        if not meta.get("TransferSyntaxUID"):
             big = start == _BARE_BIG_ENDIAN
-            meta.TransferSyntaxUID = uid.ExplicitVRBigEndian if big else uid.ExplicitVRLittleEndian
+            meta.TransferSyntaxUID = uid.ExplicitVRBigEndian if big else uid.ImplicitVRLittleEndian
         if meta.TransferSyntaxUID != uid.DeflatedExplicitVRLittleEndian:
             yield file, meta
             return
         # pydicom would inflate without a limit, and a small file can claim a thousandfold.
         inflated = zlib.decompressobj(-zlib.MAX_WBITS).decompress(file.read(), MAX_INFLATED_BYTES)
         if len(inflated) == MAX_INFLATED_BYTES:
-            raise SctError(f"{path.name} inflates to over {MAX_INFLATED_BYTES:,} bytes")
+            raise SctError(f"the file inflates to over {MAX_INFLATED_BYTES:,} bytes")
         yield io.BytesIO(inflated), meta
 
 
-def read_header(path: Path) -> Header:
-    """The elements before the pixels."""
-    with open_data_set(path) as (stream, meta):
+def read_header(source: Path | bytes, last_tag: int = _LAST_BEFORE_PIXELS) -> Header:
+    with open_data_set(source) as (stream, meta):
         syntax = meta.TransferSyntaxUID
         dataset = read_dataset(
             stream,
             is_implicit_VR=syntax == uid.ImplicitVRLittleEndian,
             is_little_endian=syntax != uid.ExplicitVRBigEndian,
-            stop_when=lambda tag, *_: int(tag) >= _FIRST_PIXEL_TAG,
+            stop_when=lambda tag, *_: int(tag) > last_tag,
         )
-        if dataset.original_encoding[0] and syntax == uid.ExplicitVRLittleEndian:
-            syntax = uid.ImplicitVRLittleEndian
+        if syntax in _PLAIN:  # pydicom goes by what it finds, and not by what the file claims
+            syntax = _PLAIN[bool(dataset.original_encoding[0])]
         if meta.get("MediaStorageSOPClassUID") == uid.MediaStorageDirectoryStorage:
             dataset.SOPClassUID = uid.MediaStorageDirectoryStorage
         return Header(dataset, syntax, stream.tell())

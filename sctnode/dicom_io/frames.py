@@ -92,6 +92,8 @@ def _frames(path: Path) -> list[Frame]:
     common = read_attributes(dataset) | {"TransferSyntaxUID": (str(transfer_syntax),)}
     whole = Frame(path, 0, common, pixel_offset)
     (sop_class,) = whole.values("SOPClassUID")
+    if "SOPInstanceUID" not in common and sop_class != uid.MediaStorageDirectoryStorage:
+        raise EOFError
     if sop_class not in IMAGE_CLASSES:
         return [whole]
     if "SeriesInstanceUID" not in common or "Rows" not in common:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydicom import uid
 from pydicom.filereader import data_element_generator
-from pydicom.pixels import get_decoder
+from pydicom.pixels.decoders.base import get_decoder
 
 from sctnode.config.errors import SctError
 from sctnode.dicom_io.files import open_data_set
@@ -19,7 +19,7 @@ from sctnode.dicom_io.processes import in_processes
 from sctnode.dicom_io.volumes import require_sane_size
 
 _PIXEL_DATA = 0x7FE00010
-_DAMAGED = "are truncated, damaged or in an unsupported compression; export the series again"
+_DAMAGED = "are truncated, damaged or in an unsupported compression"
 
 
 def read_voxels(frames: Sequence[Frame]) -> NDArray[np.float32]:
@@ -83,19 +83,19 @@ def _decode(frame: Frame) -> NDArray[Any]:
                 stream, syntax.is_implicit_VR, syntax.is_little_endian
             )
             element = next(element for element in elements if element.tag == _PIXEL_DATA)
-        stored, _ = get_decoder(syntax).as_array(
-            element.value,
-            rows=rows,
-            columns=columns,
-            number_of_frames=count,
-            samples_per_pixel=int(frame.number("SamplesPerPixel")),
-            photometric_interpretation=frame.text("PhotometricInterpretation"),
-            bits_allocated=int(frame.number("BitsAllocated")),
-            bits_stored=int(frame.number("BitsStored")),
-            pixel_representation=int(frame.number("PixelRepresentation")),
-            pixel_keyword="PixelData",
-            pixel_vr=element.VR or "OW",
-        )
+        options: dict[str, Any] = {
+            "rows": rows,
+            "columns": columns,
+            "number_of_frames": count,
+            "samples_per_pixel": int(frame.number("SamplesPerPixel")),
+            "photometric_interpretation": frame.text("PhotometricInterpretation"),
+            "bits_allocated": int(frame.number("BitsAllocated")),
+            "bits_stored": int(frame.number("BitsStored")),
+            "pixel_representation": int(frame.number("PixelRepresentation")),
+            "pixel_keyword": "PixelData",
+            "pixel_vr": element.VR or "OW",
+        }
+        stored, _ = get_decoder(syntax).as_array(element.value or b"", **options)
         return stored.reshape(count, rows, columns)
     except Exception as error:  # a decoder meets damage with any kind of error
         raise SctError(f"the pixels of {frame.path.name} {_DAMAGED}") from error

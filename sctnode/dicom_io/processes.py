@@ -1,5 +1,6 @@
 """Work in child processes: to use every core, and to outlive a decoder that crashes."""
 
+import faulthandler
 import multiprocessing
 import os
 import threading
@@ -32,4 +33,5 @@ def end_with_parent() -> None:
 
 def _start_child() -> None:
     end_with_parent()
+    faulthandler.disable()  # a crash here is the parent's to report
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # native decoders print their complaints

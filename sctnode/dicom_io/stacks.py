@@ -26,10 +26,8 @@ _SPLIT_BY_TEXT = (
     "ComplexImageComponent",
     "GeComponent",
     "TemporalPositionIdentifier",
-    "Rows",
-    "Columns",
 )
-_SPLIT_BY_NUMBER = {"EchoTime": 1, "InversionTime": 0, "DiffusionBValue": 0, "PixelSpacing": 3}
+_SPLIT_BY_NUMBER = {"EchoTime": 1, "InversionTime": 0, "DiffusionBValue": 0}
 
 
 @dataclass(frozen=True)
@@ -42,10 +40,15 @@ class Stack:
     def first(self) -> Frame:
         return self.frames[0]
 
-    @property
+    @cached_property
     def has_geometry(self) -> bool:
         """Frames with and without it never share a stack."""
         return _has_geometry(self.first)
+
+    @cached_property
+    def contrast(self) -> tuple[object, ...]:
+        """Equal for stacks of one series that differ in geometry alone."""
+        return _contrast_key(self.first)
 
     @cached_property
     def axes(self) -> NDArray[np.float64]:
@@ -67,7 +70,7 @@ class Stack:
         thickness = abs(self.first.number("SliceThickness")) or 1.0
         return between_columns, between_rows, between_slices or thickness
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         """Equal for two stacks that are made of the same images."""
         names = [(frame.text("SOPInstanceUID"), frame.index) for frame in self.frames]
@@ -102,11 +105,17 @@ def group_by(items: Iterable[Item], key: Callable[[Item], Hashable]) -> dict[Any
 
 
 def _stack_key(frame: Frame) -> tuple[object, ...]:
+    spacing = tuple(round(mm, 3) for mm in frame.numbers("PixelSpacing"))
+    matrix = frame.text("Rows"), frame.text("Columns")
+    return _contrast_key(frame), matrix, spacing, _has_geometry(frame)
+
+
+def _contrast_key(frame: Frame) -> tuple[object, ...]:
     numbers = (
         tuple(round(number, digits) for number in frame.numbers(keyword))
         for keyword, digits in _SPLIT_BY_NUMBER.items()
     )
-    return *map(frame.text, _SPLIT_BY_TEXT), *numbers, _has_geometry(frame)
+    return *map(frame.text, _SPLIT_BY_TEXT), *numbers
 
 
 def _has_geometry(frame: Frame) -> bool:

@@ -52,7 +52,8 @@ def write_series(header: Dataset, image: sitk.Image, folder: Path, transfer_synt
 
 def _describe_pixels(header: Dataset, image: sitk.Image) -> None:
     between_columns, between_rows, between_slices = image.GetSpacing()
-    header.Columns, header.Rows, _ = image.GetSize()
+    # The count lets a reader tell part of a series from the whole.
+    header.Columns, header.Rows, header.ImagesInAcquisition = image.GetSize()
     header.PixelSpacing = decimals(between_rows, between_columns)
     header.SliceThickness = decimals(between_slices)
     header.ImageOrientationPatient = decimals(*np.reshape(image.GetDirection(), (3, 3)).T[:2].flat)

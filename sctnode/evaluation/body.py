@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-SKIN_HU = -400
+from sctnode.conversion.intensity import SKIN_HU
 
 
 def body_mask(ct_hu: NDArray[Any]) -> NDArray[np.bool_]:

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-BODY_ABOVE_HU = -200
-BONE_ABOVE_HU = 300
+from sctnode.conversion.intensity import BODY_ABOVE_HU, BONE_ABOVE_HU
 
 
 class ImageError(NamedTuple):
@@ -21,8 +20,3 @@ def image_error(ct_hu: NDArray[Any], sct_hu: NDArray[Any], mask: NDArray[Any]) -
     return ImageError(
         float(error[truth > BODY_ABOVE_HU].mean()), float(error[truth > BONE_ABOVE_HU].mean())
     )
-
-
-def bone_dice(first_hu: NDArray[Any], second_hu: NDArray[Any]) -> float:
-    first, second = first_hu > BONE_ABOVE_HU, second_hu > BONE_ABOVE_HU
-    return float(2 * (first & second).sum() / max(first.sum() + second.sum(), 1))

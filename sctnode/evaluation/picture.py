@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from sctnode.conversion import grid
 from sctnode.conversion.head import standard_image
-from sctnode.evaluation.body import SKIN_HU
-from sctnode.evaluation.image_error import BONE_ABOVE_HU
+from sctnode.conversion.intensity import BONE_ABOVE_HU, SKIN_HU
 
 MR_WINDOW = (0, 2.3)
 
@@ -40,18 +39,21 @@ def save_overlay(mr: sitk.Image, ct: sitk.Image, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def save_picture(mr: sitk.Image, ct: sitk.Image, path: Path) -> None:
+def save_picture(mr: sitk.Image, ct: sitk.Image | None, path: Path) -> None:
     """`ct` is axial with cubic voxels. The patient's left is on the right, as radiologists read."""
-    hu = sitk.GetArrayFromImage(ct)
-    signal = sitk.GetArrayFromImage(grid.resample(standard_image(mr), ct, outside=0))
-    centre = np.median(np.argwhere(hu > BONE_ABOVE_HU), axis=0)
-    depth, rows, columns = hu.shape
-    figure = Figure(figsize=(9, 7.2), facecolor="black", layout="constrained")
-    axes = figure.subplots(2, 3, width_ratios=(columns * depth / rows, columns, rows))
-    for row, name, voxels, window in (
-        (axes[0], "MR", signal, MR_WINDOW),
-        (axes[1], "Synthetic CT", hu, (-1000, 1600)),
-    ):
+    mr = standard_image(mr)
+    axial = grid.grid_around(grid.corners_mm(mr), mr.GetOrigin(), 1.5) if ct is None else ct
+    signal = sitk.GetArrayFromImage(grid.resample(mr, axial, outside=0))
+    views, landmark = [("MR", signal, MR_WINDOW)], signal >= signal.mean()
+    if ct is not None:
+        views.append(("Synthetic CT", hu := sitk.GetArrayFromImage(ct), (-1000, 1600)))
+        landmark = bone if (bone := hu > BONE_ABOVE_HU).any() else landmark
+    centre = np.median(np.argwhere(landmark), axis=0)
+    depth, rows, columns = signal.shape
+    figure = Figure(figsize=(9, 3.6 * len(views)), facecolor="black", layout="constrained")
+    widths = columns * depth / rows, columns, rows
+    axes = figure.subplots(len(views), 3, width_ratios=widths, squeeze=False)
+    for row, (name, voxels, window) in zip(axes, views, strict=True):
         for panel, plane in zip(row, _planes(voxels, centre), strict=True):
             panel.imshow(plane, cmap="gray", clim=window)
             panel.set_axis_off()

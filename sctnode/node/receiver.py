@@ -3,99 +3,85 @@
 import hashlib
 import logging
 import sqlite3
-from pathlib import Path
+import time
+from weakref import WeakKeyDictionary
 
-from pydicom import uid
-from pynetdicom import AE, ALL_TRANSFER_SYNTAXES, AllStoragePresentationContexts, evt
-from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
+from pydicom.tag import Tag
+from pynetdicom import evt
+from pynetdicom.association import Association
+from pynetdicom.pdu_primitives import A_RELEASE
 
 from sctnode.config.errors import SctError
-from sctnode.config.settings import Settings
+from sctnode.config.settings import NodeSettings
+from sctnode.dicom_io.attributes import read_attributes
+from sctnode.dicom_io.files import read_header
+from sctnode.dicom_io.frames import MR_IMAGE_CLASSES
 from sctnode.dicom_io.staging import staged
+from sctnode.node import jobs
+from sctnode.node.health import require_free_space
+from sctnode.node.metrics import Counters
 from sctnode.node.store import Store
-from sctnode.node.transport import NO_DELAY
 
 log = logging.getLogger(__name__)
 
 SUCCESS, OUT_OF_RESOURCES, CANNOT_UNDERSTAND = 0x0000, 0xA700, 0xC000
-CALLING_TITLE_UNKNOWN, CALLED_TITLE_UNKNOWN = 0x03, 0x07
-MAX_ASSOCIATIONS = 32
-# The first that a sender offers is taken. Explicit VR keeps private elements readable, and
-# a sender that can do without compression is never asked to compress, perhaps with loss.
-_PREFERRED = [uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian, uid.ExplicitVRBigEndian]
-_PREFERRED += [uid.JPEGLosslessSV1, uid.JPEGLSLossless, uid.JPEG2000Lossless, uid.RLELossless]
+# A sender that has not released its association may have more, even after the quiet time.
+UNFINISHED_SECONDS = 30
+_STUDY_UID = int(Tag("StudyInstanceUID"))
+_LONGEST_TEXT = 128  # twice what DICOM allows
 
 
 class Receiver:
-    def __init__(self, settings: Settings, store: Store) -> None:
-        self._settings, self._store = settings, store
-        self._ae = AE(settings.node.ae_title)
-        self._ae.maximum_associations = MAX_ASSOCIATIONS
-        self._ae.maximum_pdu_size = 2**20
-        self._ae.add_supported_context(Verification)
-        # A PACS pushes whole studies, and may give up on all of one if a class is refused.
-        syntaxes = list(dict.fromkeys([*_PREFERRED, *ALL_TRANSFER_SYNTAXES]))
-        for context in AllStoragePresentationContexts:
-            self._ae.add_supported_context(str(context.abstract_syntax), syntaxes)
-
-    def start(self) -> None:
-        host, port = str(self._settings.node.host), self._settings.node.port
-        handlers: list[evt.EventHandlerType] = [
-            NO_DELAY,
-            (evt.EVT_REQUESTED, self._admit),
+    def __init__(self, node: NodeSettings, store: Store, counters: Counters) -> None:
+        self._node, self._store, self._counters = node, store, counters
+        self.unfinished_seconds = max(node.quiet_seconds, UNFINISHED_SECONDS)
+        self._jobs_of: WeakKeyDictionary[Association, set[int]] = WeakKeyDictionary()
+        self.handlers: list[evt.EventHandlerType] = [
             (evt.EVT_C_STORE, self._receive),
+            (evt.EVT_ACSE_RECV, self._note_release),
         ]
-        try:
-            self._ae.start_server((host, port), block=False, evt_handlers=handlers)
-        except OSError as error:
-            raise SctError(
-                f"cannot listen on {host} port {port}: {error.strerror}; "
-                "free the port, or change node.port or node.host"
-            ) from error
-
-    def stop(self) -> None:
-        self._ae.shutdown()
-
-    def _admit(self, event: evt.Event) -> None:
-        caller = event.assoc.requestor
-        request = caller.primitive
-        assert request is not None
-        if not any(
-            source.ae_title == request.calling_ae_title.strip()
-            and (source.address is None or str(source.address) == caller.address)
-            for source in self._settings.sources
-        ):
-            cause, code = "it is not among the sources", CALLING_TITLE_UNKNOWN
-        elif request.called_ae_title.strip() != self._settings.node.ae_title:
-            cause, code = f"it called {request.called_ae_title!r}", CALLED_TITLE_UNKNOWN
-        else:
-            return
-        log.warning("refused %r at %s: %s", request.calling_ae_title, caller.address, cause)
-        event.assoc.acse.send_reject(0x01, 0x01, code)  # permanent, by the service user
-        event.assoc.kill()
 
     def _receive(self, event: evt.Event) -> int:
-        source = event.assoc.requestor.ae_title
-        try:
-            study_uid = str(event.dataset.StudyInstanceUID or "")
-            patient_id = str(event.dataset.get("PatientID", ""))
-        except Exception:  # a parser meets damage with any kind of error
-            study_uid = ""
-        if not study_uid:
-            log.warning("refused an instance from %r: it has no readable study UID", source)
-            return CANNOT_UNDERSTAND
+        started, source = time.monotonic(), event.assoc.requestor.ae_title
         content = event.encoded_dataset()
-        # Named by hashes: no value from the network becomes a path, and nothing is overwritten.
-        file = Path("received", _name(study_uid.encode()), f"{_name(content)}.dcm")
+        if (instance := _identify(content, source)) is None:
+            log.warning("refused an instance from %r: it has no readable study UID", source)
+            self._counters.refusals.labels("unreadable").inc()
+            return CANNOT_UNDERSTAND
         try:
-            with staged(self._store.data_dir / file) as draft:
-                draft.write_bytes(content)
-            self._store.add_instance(study_uid, patient_id, source, str(file))
-        except (OSError, sqlite3.Error) as error:
+            if not jobs.has_instance(self._store, instance):
+                require_free_space(self._node)
+                with staged(self._store.data_dir / instance.file) as draft:
+                    draft.write_bytes(content)
+            job_id = jobs.add_instance(self._store, instance, self.unfinished_seconds)
+        except (OSError, sqlite3.Error, SctError) as error:
             log.error("could not store an instance from %r: %s", source, error)
+            self._counters.refusals.labels("storage").inc()
             return OUT_OF_RESOURCES
+        self._jobs_of.setdefault(event.assoc, set()).add(job_id)
+        self._counters.stage_seconds.labels("receive").observe(time.monotonic() - started)
         return SUCCESS
 
+    def _note_release(self, event: evt.Event) -> None:
+        """Before the answer, so that a sender who got it knows that this is on the disk too."""
+        is_release = isinstance(event.primitive, A_RELEASE)  # type: ignore[attr-defined]
+        if is_release and event.assoc in self._jobs_of:
+            jobs.transfer_ended(self._store, self._jobs_of[event.assoc], self._node.quiet_seconds)
 
-def _name(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:32]
+
+def _identify(content: bytes, source: str) -> jobs.Instance | None:
+    try:
+        attributes = read_attributes(read_header(content, last_tag=_STUDY_UID).dataset)
+    except Exception:  # a parser meets damage with any kind of error
+        return None
+    study_uid, sop_uid, patient_id, sop_class = (
+        "\\".join(attributes.get(keyword, ()))[:_LONGEST_TEXT]
+        for keyword in ("StudyInstanceUID", "SOPInstanceUID", "PatientID", "SOPClassUID")
+    )
+    if not study_uid:
+        return None
+    # Named by hashes: no value from the network becomes a path, and nothing is overwritten.
+    study_hash, sha256 = (hashlib.sha256(b).hexdigest() for b in (study_uid.encode(), content))
+    file = f"received/{study_hash[:32]}/{sha256[:32]}.dcm"
+    is_mr_image = sop_class in MR_IMAGE_CLASSES
+    return jobs.Instance(study_uid, sop_uid, patient_id, is_mr_image, source, sha256, file)

@@ -1,73 +1,100 @@
 """The storage SCU: a set of files over one association, with every status checked."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from pydicom.filereader import read_file_meta_info
 from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian
-from pynetdicom import AE
+from pynetdicom import AE, evt
 from pynetdicom.association import Association
 from pynetdicom.status import STORAGE_SERVICE_CLASS_STATUS, code_to_category
 
 from sctnode.config.errors import SctError
-from sctnode.config.settings import Destination
-from sctnode.node.transport import NO_DELAY, keep_answers_for_sender
+from sctnode.config.settings import Destination, NodeSettings
+from sctnode.node.tls import peer_certificate, read_certificates, tls_context
+from sctnode.node.transport import Line, cut, keep_answers_for_sender
 
 CONNECT_TIMEOUT_SECONDS = 10
-ANSWER_TIMEOUT_SECONDS = 60
+# A UID is derived from its content, so a destination that has it has this very slice.
+DUPLICATE_INSTANCE = 0x0111
+SYNTAXES = ImplicitVRLittleEndian, ExplicitVRLittleEndian
 
 
-def send(files: Sequence[Path], calling_title: str, destination: Destination) -> str:
-    """Store every file, or raise SctError. Return the destination's warnings, if any."""
-    if not files:
-        raise SctError("there are no files to send")
-    association = _associate(files, calling_title, destination)
-    warnings = set()
-    try:
-        for number, file in enumerate(files, start=1):
-            place = f"instance {number} of {len(files)}"
-            answer = association.send_c_store(file) if association.is_established else None
-            if answer is None or "Status" not in answer:
-                raise SctError(f"the association broke off at {place}")
-            category = code_to_category(answer.Status)
-            _, meaning = STORAGE_SERVICE_CLASS_STATUS.get(answer.Status, (None, "unknown"))
-            if category == "Warning":  # the instance was stored all the same
-                warnings.add(f"warning 0x{answer.Status:04X} ({meaning})")
-            elif category != "Success":
-                raise SctError(f"{place} was refused with 0x{answer.Status:04X} ({meaning})")
-    except BaseException:
-        association.abort()  # a release would tell the destination that the series is whole
-        raise
-    association.release()
-    return "; ".join(sorted(warnings))
+class Sender:
+    def __init__(self, node: NodeSettings, destination: Destination) -> None:
+        self.destination, self._calling_title = destination, node.ae_title
+        self._line: Line | None = None
+        self._tls = None
+        if destination.certificate:
+            self._certificates = read_certificates(destination.certificate)
+            self._tls = tls_context(node, self._certificates, serves=False)
 
-
-def _associate(files: Sequence[Path], calling_title: str, destination: Destination) -> Association:
-    ae = AE(calling_title)
-    ae.connection_timeout = CONNECT_TIMEOUT_SECONDS
-    ae.dimse_timeout = ANSWER_TIMEOUT_SECONDS
-    stored = {
-        (m.MediaStorageSOPClassUID, m.TransferSyntaxUID) for m in map(read_file_meta_info, files)
-    }
-    plain = {(c, s) for c, _ in stored for s in (ImplicitVRLittleEndian, ExplicitVRLittleEndian)}
-    for sop_class, syntax in sorted(stored | plain):
-        ae.add_requested_context(sop_class, syntax)
-    place = f"{destination.host} port {destination.port}"
-    try:
-        association = ae.associate(
-            destination.host,
-            destination.port,
-            ae_title=destination.ae_title,
-            evt_handlers=[NO_DELAY],
+    def send(self, files: Sequence[Path], may_begin: Callable[[], bool] = lambda: True) -> str:
+        """Store every file, or raise SctError. Return the destination's warnings, if any."""
+        if not files:
+            raise SctError("there are no files to send")
+        metas = map(read_file_meta_info, files)
+        association = self.associate(
+            {(m.MediaStorageSOPClassUID, m.TransferSyntaxUID) for m in metas}
         )
-    except OSError as error:
-        raise SctError(f"cannot reach {place}: {error}") from error
-    if association.is_rejected:
-        raise SctError(f"{place} rejected the association; check both AE titles there")
-    if not association.is_established:
-        refused = association.rejected_contexts
-        raise SctError(
-            f"{place} " + ("does not take these images" if refused else "does not answer")
-        )
-    keep_answers_for_sender(association)
-    return association
+        warnings = set()
+        try:
+            if not may_begin():
+                raise SctError("the job changed before the first slice was sent")
+            for number, file in enumerate(files, start=1):
+                place = f"instance {number} of {len(files)}"
+                answer = association.send_c_store(file) if association.is_established else None
+                if answer is None or "Status" not in answer:
+                    raise SctError(f"the association broke off or timed out at {place}")
+                category = code_to_category(answer.Status)
+                _, meaning = STORAGE_SERVICE_CLASS_STATUS.get(answer.Status, (None, "unknown"))
+                if category == "Warning" or answer.Status == DUPLICATE_INSTANCE:  # it is stored
+                    warnings.add(f"warning 0x{answer.Status:04X} ({meaning})")
+                elif category != "Success":
+                    raise SctError(f"{place} was refused with 0x{answer.Status:04X} ({meaning})")
+        except BaseException:
+            association.abort()  # a release would tell the destination that the series is whole
+            raise
+        association.release()
+        return "; ".join(sorted(warnings))
+
+    def abandon(self) -> None:
+        """Break off the send under way, from another thread."""
+        if self._line:
+            cut(self._line.connection)
+
+    def associate(self, kinds: Collection[tuple[str, str]]) -> Association:
+        """For these SOP classes, each with its transfer syntax and the uncompressed ones."""
+        destination = self.destination
+        ae = AE(self._calling_title)
+        ae.connection_timeout = min(CONNECT_TIMEOUT_SECONDS, destination.timeout_seconds)
+        ae.acse_timeout = ae.dimse_timeout = destination.timeout_seconds
+        ae.network_timeout = None  # the two above cover every wait
+        plain = {(sop_class, syntax) for sop_class, _ in kinds for syntax in SYNTAXES}
+        for sop_class, syntax in sorted({*kinds, *plain}):
+            ae.add_requested_context(sop_class, syntax)
+        place, self._line = f"{destination.host} port {destination.port}", None
+        try:
+            association = ae.associate(
+                destination.host,
+                destination.port,
+                ae_title=destination.ae_title,
+                tls_args=(self._tls, destination.host) if self._tls else None,
+                evt_handlers=[(evt.EVT_CONN_OPEN, self._open)],
+            )
+        except OSError as error:
+            raise SctError(f"cannot reach {place}: {error}") from error
+        if association.is_rejected:
+            raise SctError(f"{place} rejected the association; check both AE titles there")
+        if association.rejected_contexts and not association.is_established:
+            raise SctError(f"{place} does not take these images")
+        if not association.is_established:
+            or_tls = ", or the certificates do not match" if self._tls else ""
+            raise SctError(f"{place} does not answer{or_tls}")
+        keep_answers_for_sender(association)
+        return association
+
+    def _open(self, event: evt.Event) -> None:
+        self._line = line = Line(event.assoc, self.destination.timeout_seconds)
+        if self._tls and peer_certificate(line.connection) not in self._certificates:
+            cut(line.connection)  # it was only issued by the one that we know

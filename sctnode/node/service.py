@@ -1,142 +1,140 @@
 """The running node: a receiver, one converter, and one sender for each destination."""
 
-import fcntl
 import logging
 import shutil
 import threading
-import uuid
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 
 from apscheduler.executors.pool import ThreadPoolExecutor
 from apscheduler.schedulers.background import BackgroundScheduler
-from pydicom.uid import ImplicitVRLittleEndian
 
-from sctnode.config.errors import SctError
-from sctnode.config.settings import Destination, Settings
-from sctnode.conversion.findings import Verdict
-from sctnode.conversion.pipeline import Pipeline, SyntheticCt
-from sctnode.dicom_io.stacks import Stack
-from sctnode.dicom_io.staging import staged
+from sctnode.config.settings import Settings
+from sctnode.node import deliveries, jobs, retention
+from sctnode.node.converter import ConversionCrashed, Converter
+from sctnode.node.data_dir import own_data_dir
+from sctnode.node.listener import Listener
+from sctnode.node.metrics import Counters
 from sctnode.node.receiver import Receiver
-from sctnode.node.sender import send
+from sctnode.node.sender import Sender
 from sctnode.node.states import State
-from sctnode.node.store import Series, Store
+from sctnode.node.store import Store
+from sctnode.node.web import serving_status
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
+RETENTION_SECONDS = 5
+DRAIN_SECONDS = 30
 
 
 @contextmanager
 def running_node(settings: Settings) -> Iterator[Store]:
-    """Serve until the block ends, then finish the conversion and the sends under way."""
-    pipeline = Pipeline(settings.ct)
+    """Serve until the block ends, then give the work under way some time to finish."""
+    node, counters = settings.node, Counters()
+    senders = [Sender(node, destination) for destination in settings.destinations]
     with ExitStack() as running:
-        running.enter_context(_own_data_dir(settings.node.data_dir))
-        store = Store(settings.node.data_dir)
-        running.callback(store.close)
-        store.resume()
-        worker = Worker(settings, store, pipeline)
+        running.enter_context(own_data_dir(node.data_dir))
+        store = running.enter_context(closing(Store(node.data_dir)))
+        converter = Converter(settings)
+        running.callback(converter.stop)
+        running.enter_context(serving_status(settings, counters, converter))
 
+        receiver = Receiver(node, store, counters)
+        _recover(store, settings, receiver)
+        listener = Listener(settings, counters, receiver.handlers)
+        tasks = Tasks(store, converter, counters)
         scheduler = BackgroundScheduler(
-            executors={"default": ThreadPoolExecutor(1 + len(settings.destinations))},
+            executors={"default": ThreadPoolExecutor(2 + len(senders))},
             job_defaults={"max_instances": 1, "coalesce": True, "misfire_grace_time": None},
             timezone="UTC",
         )
-        scheduler.add_job(worker.convert_quiet_studies, "interval", seconds=POLL_SECONDS)
-        for destination in settings.destinations:
-            scheduler.add_job(worker.deliver, "interval", [destination], seconds=POLL_SECONDS)
-        scheduler.start(paused=True)
-        running.callback(scheduler.shutdown)
-        running.callback(worker.stopping.set)
-
-        device = pipeline.generator.device  # loads the model, which then stays loaded
-        receiver = Receiver(settings, store)
-        receiver.start()
-        running.callback(receiver.stop)
-        scheduler.resume()
-        node = settings.node
-        log.info(
-            "%s listens on %s port %d, and runs on %s", node.ae_title, node.host, node.port, device
-        )
-        yield store
-
-
-@contextmanager
-def _own_data_dir(data_dir: Path) -> Iterator[None]:
-    try:
-        data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = (data_dir / "lock").open("w")
-    except OSError as error:
-        raise SctError(f"cannot use node.data_dir {data_dir}: {error.strerror}") from error
-    with lock:
+        every = partial(scheduler.add_job, trigger="interval")
+        every(tasks.convert, seconds=POLL_SECONDS)
+        every(partial(retention.delete_expired, store, node), seconds=RETENTION_SECONDS)
+        for sender in senders:
+            every(partial(tasks.deliver, sender), seconds=POLL_SECONDS)
+        scheduler.start()
+        place = f"{node.host} port {node.port}"
+        log.info("%s listens on %s, and converts on %s", node.ae_title, place, converter.hardware)
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise SctError(f"another node is running in {data_dir}") from error
-        for pattern in "outbox/.partial-*", "received/*/.partial-*":  # left by a crash
-            for leftover in data_dir.glob(pattern):
-                shutil.rmtree(leftover)
-        yield
+            yield store
+        finally:
+            log.info("stopping")
+            tasks.stopping.set()
+            # What is broken off is resumed at the next start.
+            break_off = [threading.Timer(DRAIN_SECONDS, s.abandon) for s in senders]
+            break_off.append(threading.Timer(DRAIN_SECONDS, converter.stop))
+            for timer in break_off:
+                timer.start()
+                running.callback(timer.cancel)
+            listener.stop(deadline=time.monotonic() + DRAIN_SECONDS)
+            scheduler.shutdown()
 
 
-class Worker:
-    """The scheduler's tasks. Each does what is due and returns."""
+def _recover(store: Store, settings: Settings, receiver: Receiver) -> None:
+    """Pick up after a crash or a stop."""
+    retention.empty_trash(store)
+    jobs.resume(store, settings.node.quiet_seconds, receiver.unfinished_seconds)
+    deliveries.resume(store, [destination.ae_title for destination in settings.destinations])
 
-    def __init__(self, settings: Settings, store: Store, pipeline: Pipeline) -> None:
-        self._settings, self._store, self._pipeline = settings, store, pipeline
+
+class Tasks:
+    """What the scheduler runs. Each does what is due and returns."""
+
+    def __init__(self, store: Store, converter: Converter, counters: Counters) -> None:
+        self._store, self._converter, self._counters = store, converter, counters
         self.stopping = threading.Event()
 
-    def convert_quiet_studies(self) -> None:
-        quiet_seconds = self._settings.node.quiet_seconds
-        while not self.stopping.is_set() and (job := self._store.start_conversion(quiet_seconds)):
-            job_id, files = job
-            try:
-                self._convert(job_id, files)
-            except Exception as error:  # one study must not stop the others
-                # The log gets only the kind of error, as its text may quote the header.
-                log.error("job %d: %s; see `sctnode jobs`", job_id, type(error).__name__)
-                reason = f"{type(error).__name__}: {error}. Push the study again to retry."
-                self._store.end_without_ct(job_id, State.FAILED, reason)
-
-    def _convert(self, job_id: int, files: list[Path]) -> None:
-        outcome = self._pipeline.convert(files)
-        if outcome.ct:
-            self._queue(job_id, outcome.ct)
-            return
-        state = State.HELD if outcome.verdict == Verdict.HOLD else State.IGNORED
-        checks = [finding.check for finding in outcome.chosen.obstacles] if outcome.chosen else []
-        log.warning("job %d: no CT, because of %s", job_id, ", ".join(dict.fromkeys(checks)))
-        self._store.end_without_ct(job_id, state, outcome.reason)
-
-    def _queue(self, job_id: int, ct: SyntheticCt) -> None:
-        """Write the CT to the outbox, once for each equipment identity that still needs it."""
-        assert isinstance(ct.source, Stack)
-        served = self._store.destinations_served(job_id, ct.source.fingerprint)
-        waiting = [d for d in self._settings.destinations if d.ae_title not in served]
-        written = {}
-        for identity in {destination.identity for destination in waiting}:
-            folder = f"outbox/{job_id}-{uuid.uuid4().hex[:12]}"
-            with staged(self._store.data_dir / folder) as draft:
-                # Every destination must take implicit VR, so the stored bytes go out unchanged.
-                uid = ct.write_dicom(draft, identity, ImplicitVRLittleEndian)
-            written[identity] = Series(uid, folder)
-        series = {destination.ae_title: written[destination.identity] for destination in waiting}
-        if not self._store.queue_ct(job_id, ct.source.fingerprint, series):
-            for outdated in written.values():
-                shutil.rmtree(self._store.data_dir / outdated.folder)
-
-    def deliver(self, destination: Destination) -> None:
-        title = destination.ae_title
-        while not self.stopping.is_set() and (delivery := self._store.due_delivery(title)):
-            try:
-                files = sorted((self._store.data_dir / delivery.folder).iterdir())
-                warning = send(files, self._settings.node.ae_title, destination)
-            except Exception as error:  # whatever went wrong, the series is sent again
-                log.warning("job %d: sending to %s failed: %s", delivery.job_id, title, error)
-                self._store.delivery_failed(delivery, str(error))
+    def convert(self) -> None:
+        while not self.stopping.is_set():
+            if not self._converter.is_ready():
+                self.stopping.wait(10)
+            elif task := jobs.start_conversion(self._store):
+                self._convert(task)
             else:
-                log.info("job %d: %s has %d slices %s", delivery.job_id, title, len(files), warning)
-                self._store.delivery_succeeded(delivery, warning)
+                return
+
+    def _convert(self, task: jobs.Task) -> None:
+        job_id, about = task.job_id, {"job": task.job_id}
+        try:
+            with self._counters.stage_seconds.labels("convert").time():
+                result = self._converter.convert(task)
+        except ConversionCrashed as error:
+            if not self.stopping.is_set():
+                # The cause goes to the queue and not the log, as its text may quote a header.
+                log.error("job %d: its conversion broke off", job_id, extra=about)
+                self._counters.failures.labels("convert").inc()
+                jobs.conversion_crashed(self._store, job_id, str(error))
+            return
+        if not jobs.finish_conversion(self._store, job_id, result):
+            for folder in {series.folder for series in result.series.values()}:
+                shutil.rmtree(self._store.data_dir / folder)
+        elif result.state == State.HELD:
+            checks = result.held_by
+            log.warning(
+                "job %d: held by %s", job_id, ", ".join(checks), extra=about | {"checks": checks}
+            )
+        elif result.state == State.FAILED:
+            log.error("job %d: failed; see `sctnode jobs %d`", job_id, job_id, extra=about)
+            self._counters.failures.labels("convert").inc()
+
+    def deliver(self, sender: Sender) -> None:
+        title, store = sender.destination.ae_title, self._store
+        while not self.stopping.is_set() and (delivery := deliveries.due_delivery(store, title)):
+            job_id, started = delivery.job_id, time.monotonic()
+            about = {"job": job_id, "destination": title}
+            try:
+                files = sorted((store.data_dir / delivery.folder).iterdir())
+                warning = sender.send(files, partial(deliveries.begin_sending, store, delivery))
+            except Exception as error:  # whatever went wrong, the series is sent again
+                log.warning("job %d: sending to %s failed: %s", job_id, title, error, extra=about)
+                self._counters.failures.labels("send").inc()
+                deliveries.delivery_failed(store, delivery, str(error))
+            else:
+                message = f"job {job_id}: {title} has {len(files)} slices {warning}".strip()
+                log.log(logging.WARNING if warning else logging.INFO, "%s", message, extra=about)
+                self._counters.stage_seconds.labels("send").observe(time.monotonic() - started)
+                deliveries.delivery_succeeded(store, delivery, warning)

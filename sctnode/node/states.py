@@ -11,15 +11,18 @@ class State(StrEnum):
     HELD = "held"
     IGNORED = "ignored"
     FAILED = "failed"
+    REJECTED = "rejected"
 
 
-# A new instance sends a job in any state back to RECEIVING, so the study is judged again whole.
+# A new MR image sends a job in any state back to RECEIVING, so the study is judged again whole.
+# So do a release and a retry.
 TRANSITIONS = {
     State.RECEIVING: {State.CONVERTING, State.FAILED},
-    State.CONVERTING: {State.SENDING, State.HELD, State.IGNORED, State.FAILED, State.RECEIVING},
-    State.SENDING: {State.DELIVERED, State.RECEIVING},
-    State.DELIVERED: {State.RECEIVING},
-    State.HELD: {State.RECEIVING},
-    State.IGNORED: {State.RECEIVING},
-    State.FAILED: {State.RECEIVING},
+    State.CONVERTING: set(State) - {State.CONVERTING, State.DELIVERED},
+    State.SENDING: {State.DELIVERED, State.RECEIVING, State.REJECTED},
+    State.DELIVERED: {State.RECEIVING, State.SENDING},
+    State.HELD: {State.RECEIVING, State.REJECTED},
+    State.IGNORED: {State.RECEIVING, State.REJECTED},
+    State.FAILED: {State.RECEIVING, State.REJECTED},
+    State.REJECTED: {State.RECEIVING},
 }

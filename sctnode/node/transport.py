@@ -1,19 +1,54 @@
-"""Two adjustments to how pynetdicom moves messages."""
+"""Adjustments to how pynetdicom moves messages, for both directions."""
 
+import logging
 import socket
+import time
+from contextlib import suppress
 
 from pynetdicom import evt
 from pynetdicom.association import Association
 
+log = logging.getLogger(__name__)
 
-def _send_at_once(event: evt.Event) -> None:
-    """Without this, Nagle's algorithm holds each small message back for 40 ms."""
-    connection = event.assoc.dul.socket
-    if connection and connection.socket:
-        connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+SMALL_MESSAGE_BYTES = 2**21  # room for anything but an instance
 
 
-NO_DELAY = (evt.EVT_CONN_OPEN, _send_at_once)
+class Line:
+    """An association's socket, with limits on time and size that pynetdicom does not set."""
+
+    def __init__(self, association: Association, timeout_seconds: float) -> None:
+        transport = association.dul.socket
+        assert transport is not None and transport.socket is not None
+        self.connection = transport.socket
+        self.connection.settimeout(timeout_seconds)
+        # Without this, Nagle's algorithm holds each small message back for 40 ms.
+        self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.max_message_bytes = SMALL_MESSAGE_BYTES
+        self._begin_message()
+        transport.recv = self._receive  # type: ignore[method-assign]
+        association.bind(evt.EVT_DIMSE_SENT, lambda _: self._begin_message())
+
+    def _begin_message(self) -> None:
+        self._received_bytes, self.last_heard = 0, time.monotonic()
+
+    def _receive(self, nr_bytes: int) -> bytearray:
+        self._received_bytes += nr_bytes
+        if self._received_bytes > self.max_message_bytes:
+            log.warning("cut off a peer whose message is over %d bytes", self.max_message_bytes)
+            raise OSError("the message is too large")
+        data = bytearray()
+        while missing := nr_bytes - len(data):
+            if not (part := self.connection.recv(min(missing, 2**20))):
+                break
+            data += part
+        self.last_heard = time.monotonic()
+        return data
+
+
+def cut(connection: socket.socket) -> None:
+    """End a connection from another thread, which wakes whatever waits on it."""
+    with suppress(OSError):
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)  # below TLS, if there is any
 
 
 def keep_answers_for_sender(association: Association) -> None:

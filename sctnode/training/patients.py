@@ -7,8 +7,8 @@ from pathlib import Path
 
 import SimpleITK as sitk
 
+from sctnode.config.checks import NEVER_ACCEPTED
 from sctnode.config.errors import SctError
-from sctnode.conversion.findings import NEVER_ACCEPTED
 from sctnode.conversion.header_checks import check_header, check_one_patient
 from sctnode.conversion.sequence import detect_by_name, detect_sequence, words
 from sctnode.dicom_io.frames import CT_IMAGE_CLASSES, MR_IMAGE_CLASSES, read_headers

@@ -12,11 +12,11 @@ import SimpleITK as sitk
 
 from sctnode.config.errors import SctError
 from sctnode.conversion import grid
+from sctnode.conversion.agreement import bone_dice
 from sctnode.conversion.generator import cached_generator
 from sctnode.conversion.head import network_input, slab_axis, standard_image
-from sctnode.evaluation.image_error import bone_dice
+from sctnode.conversion.registration import disagreement_mm, register_rigidly
 from sctnode.evaluation.picture import save_overlay
-from sctnode.evaluation.registration import disagreement_mm, register_rigidly
 from sctnode.training.cases import TRAINING_FILE, Case, Split, write_cases
 from sctnode.training.pairs import make_case
 from sctnode.training.patients import Source, find_patient

@@ -16,8 +16,9 @@ from scipy import ndimage
 from sctnode.conversion import grid
 from sctnode.conversion.generator import Generator
 from sctnode.conversion.head import standard_image
-from sctnode.conversion.inspection import Scan, inspect
+from sctnode.conversion.inspection import inspect
 from sctnode.conversion.intensity import AIR_HU, normalise
+from sctnode.conversion.scan import Scan
 from sctnode.training import simulation
 from sctnode.training.cases import Case, Split
 from sctnode.training.pairs import make_case

@@ -10,9 +10,8 @@ from scipy import ndimage
 
 from sctnode.config.errors import SctError
 from sctnode.conversion import grid
-from sctnode.conversion.intensity import AIR_HU
+from sctnode.conversion.intensity import AIR_HU, BONE_ABOVE_HU
 from sctnode.evaluation.body import body_mask
-from sctnode.evaluation.image_error import BONE_ABOVE_HU
 from sctnode.training.patients import Patient
 
 

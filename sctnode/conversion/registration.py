@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 import SimpleITK as sitk
+from numpy.typing import NDArray
 
 from sctnode.config.errors import SctError
 from sctnode.conversion import grid
-from sctnode.conversion.intensity import TISSUE_THRESHOLD
+from sctnode.conversion.intensity import SKIN_HU, TISSUE_THRESHOLD
 from sctnode.conversion.rays import cranium_centre_mm
-from sctnode.evaluation.body import SKIN_HU
 
 NODS_DEGREES = (0, -20, 20)  # the turn that differs most between a head coil and a CT's headrest
 CT_WINDOW_HU = (-300, 1200)  # hides the headrest's foam, and metal
@@ -20,6 +20,17 @@ SAMPLES = 30_000
 def register_rigidly(mr: sitk.Image, ct: sitk.Image) -> sitk.Euler3DTransform:
     """The transform from MR points to CT points. The MR is normalised, and the CT in HU."""
     centre_mm = cranium_centre_mm(mr, TISSUE_THRESHOLD)
+    return _register(sitk.Clamp(mr, upperBound=3), centre_mm, ct)
+
+
+def register_cts(fixed: sitk.Image, moving: sitk.Image) -> sitk.Euler3DTransform:
+    """The transform from points of the first CT to points of the second."""
+    return _register(_windowed(fixed), cranium_centre_mm(fixed, SKIN_HU), moving)
+
+
+def _register(
+    head: sitk.Image, centre_mm: NDArray[np.float64], ct: sitk.Image
+) -> sitk.Euler3DTransform:
     shift_mm = cranium_centre_mm(ct, SKIN_HU) - centre_mm
     # The first start suits scans that come registered, or that cover different parts of the head.
     starts = [(0.0, np.zeros(3)), *((np.radians(nod), shift_mm) for nod in NODS_DEGREES)]
@@ -27,12 +38,12 @@ def register_rigidly(mr: sitk.Image, ct: sitk.Image) -> sitk.Euler3DTransform:
         sitk.Euler3DTransform(centre_mm.tolist(), nod, 0, 0, shift.tolist())
         for nod, shift in starts
     ]
-    mr, ct = sitk.Clamp(mr, upperBound=3), _windowed(ct)
+    ct = _windowed(ct)
     for voxel_mm in 6, 3, 1.5:
-        fixed, moving = (grid.bin_voxels(image, voxel_mm) for image in (mr, ct))
+        fixed, moving = (grid.bin_voxels(image, voxel_mm) for image in (head, ct))
         costs = [_refine(transform, fixed, moving, voxel_mm) for transform in transforms]
         if min(costs) == np.inf:
-            raise SctError("the CT could not be registered to the MR")
+            raise SctError("the two scans could not be registered")
         transforms = [transforms[int(np.argmin(costs))]]
     return transforms[0]
 

@@ -1,0 +1,177 @@
+"""The commands that set up and run a node, and work on its queue."""
+
+import getpass
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sctnode.cli import output
+from sctnode.config.errors import SctError, SettingsError, one_line
+from sctnode.node.states import State
+
+if TYPE_CHECKING:
+    from sctnode.node.store import Store
+
+commands = typer.Typer()
+DEFAULT_CONFIG = Path("sctnode.toml")
+LONGEST_REASON = 1000
+Config = Annotated[
+    Path, typer.Option(envvar="SCTNODE_CONFIG", metavar="FILE", help="The node's settings.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Job = Annotated[int, typer.Argument(min=1, max=10**15, help="Its number in `sctnode jobs`.")]
+AnyJob = Annotated[int | None, typer.Argument(min=1, max=10**15, help="Only this job.")]
+By = Annotated[str, typer.Option(metavar="NAME", help="Your name, beside your login.")]
+
+
+@commands.command()
+def init(
+    file: Annotated[Path | None, typer.Argument(help="Default: as for --config.")] = None,
+    config: Config = DEFAULT_CONFIG,
+) -> None:
+    """Write a settings file with every key explained."""
+    from importlib.resources import files
+
+    if (target := file or config).is_dir():
+        target /= DEFAULT_CONFIG
+    if target.exists():
+        raise SettingsError(f"{target} exists; name a new file")
+    target.write_text(files("sctnode.config").joinpath("example.toml").read_text())
+    print(f"Wrote {target}. Enter your peers in it, then run `sctnode doctor --config {target}`.")
+
+
+@commands.command()
+def doctor(config: Config = DEFAULT_CONFIG) -> None:
+    """Check the settings, the disk, the model and each destination, and say what to fix."""
+    from sctnode.config.loading import load_settings
+
+    settings = load_settings(config)
+    from sctnode.node.doctor import examine
+
+    faults = 0
+    for subject, is_well, text in examine(settings):
+        print(f"{'ok' if is_well else 'FIX':<5}{subject:<20}{one_line(text)}", flush=True)
+        faults += not is_well
+    if faults:
+        raise SctError(f"{faults} thing(s) to fix")
+
+
+@commands.command()
+def serve(config: Config = DEFAULT_CONFIG) -> None:
+    """Run the node until Ctrl-C or SIGTERM."""
+    from sctnode.config.loading import load_settings
+
+    settings = load_settings(config)
+    stop = threading.Event()
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, lambda *_: stop.set())
+    from sctnode.node.logs import log_as_a_service
+    from sctnode.node.service import running_node
+
+    os.umask(0o077)  # what the node stores is for its own user alone
+    log_as_a_service()
+    with running_node(settings):
+        stop.wait()
+
+
+@commands.command()
+def jobs(
+    job: AnyJob = None,
+    state: Annotated[list[State] | None, typer.Option(help="Only jobs in this state.")] = None,
+    config: Config = DEFAULT_CONFIG,
+    as_json: AsJson = False,
+) -> None:
+    """List the queue of a running or stopped node, or show one job with all its scans."""
+    from sctnode.node import views
+
+    with _queue(config) as store:
+        found = [views.describe_job(store, job)] if job else views.list_jobs(store, state or State)
+    if as_json:
+        print(json.dumps(found[0] if job else found, indent=2))
+    else:
+        output.print_jobs(found)
+
+
+@commands.command()
+def release(
+    job: Job,
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="Why. It is written into the CT.")],
+    by: By = "",
+    config: Config = DEFAULT_CONFIG,
+) -> None:
+    """Accept the findings that hold a job, so that it is converted and sent."""
+    from sctnode.node import decisions
+
+    if not (reason := _short(reason)):
+        raise SettingsError("--reason is empty; say why the findings are acceptable")
+    with _queue(config) as store:
+        print(one_line(decisions.release(store, job, _person(by), reason)))
+
+
+@commands.command()
+def reject(
+    job: Job,
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="Why.")] = "",
+    by: By = "",
+    config: Config = DEFAULT_CONFIG,
+) -> None:
+    """Close a held, failed, ignored or unsent job without a CT."""
+    from sctnode.node import decisions
+
+    with _queue(config) as store:
+        print(decisions.reject(store, job, _person(by), _short(reason)))
+
+
+@commands.command()
+def retry(job: Job, by: By = "", config: Config = DEFAULT_CONFIG) -> None:
+    """Judge a job again, or send its CT again."""
+    from sctnode.node import decisions
+
+    with _queue(config) as store:
+        print(decisions.retry(store, job, _person(by)))
+
+
+@commands.command()
+def audit(job: AnyJob = None, config: Config = DEFAULT_CONFIG) -> None:
+    """Print the audit trail, one JSON object a line."""
+    from sctnode.node.views import audit_trail
+
+    with _queue(config) as store:
+        sys.stdout.writelines(f"{json.dumps(entry)}\n" for entry in audit_trail(store, job))
+
+
+@contextmanager
+def _queue(config: Path) -> Iterator["Store"]:
+    import sqlite3
+
+    from sctnode.config.loading import load_settings
+    from sctnode.node.store import Store
+
+    with closing(Store(load_settings(config).node.data_dir, create=False)) as store:
+        try:
+            yield store
+        except sqlite3.Error as error:
+            raise SctError(f"cannot use the queue in {store.data_dir}: {error}") from error
+
+
+def _short(text: str) -> str:
+    if len(text) > LONGEST_REASON:
+        raise SettingsError(f"a name or a reason is limited to {LONGEST_REASON} characters")
+    return one_line(text)
+
+
+def _person(name: str) -> str:
+    """Under sudo, the login is that of the person and not of the service."""
+    try:
+        login = os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):  # a container can run under a number with no name
+        login = f"user {os.getuid()}"
+    return _short(f"{name} ({login})" if name.strip() else login)

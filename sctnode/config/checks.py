@@ -1,0 +1,41 @@
+"""The names of the checks and of the sequences. They are stable; docs/checks.md explains each."""
+
+from enum import StrEnum
+from typing import Literal
+
+Sequence = Literal["T1", "T1C", "T2", "FLAIR", "PD", "OTHER"]
+
+
+class Check(StrEnum):
+    NOT_MR_IMAGE = "not-mr-image"
+    NOT_ANATOMICAL = "not-anatomical"
+    RULE = "rule"
+    UNREADABLE = "unreadable"
+    GEOMETRY = "geometry"
+    SLICE_POSITIONS = "slice-positions"
+    MIXED_PATIENTS = "mixed-patients"
+    FRAME_OF_REFERENCE = "frame-of-reference"
+    SEQUENCE = "sequence"
+    SLICE_SPACING = "slice-spacing"
+    LOSSY_COMPRESSION = "lossy-compression"
+    DISTORTION = "distortion"
+    PATIENT_AGE = "patient-age"
+    COVERAGE = "coverage"
+    NOT_A_HEAD = "not-a-head"
+    DEFACED = "defaced"
+    SIGNAL_VOID = "signal-void"
+    SKULL = "skull"
+    UNCERTAINTY = "uncertainty"
+    AGREEMENT = "agreement"
+
+
+# After these findings there is no volume of one patient that could be converted.
+NEVER_ACCEPTED = frozenset(
+    {
+        Check.NOT_MR_IMAGE,
+        Check.UNREADABLE,
+        Check.GEOMETRY,
+        Check.SLICE_POSITIONS,
+        Check.MIXED_PATIENTS,
+    }
+)

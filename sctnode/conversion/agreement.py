@@ -1,0 +1,77 @@
+"""How far the synthetic CTs from two scans of one head agree. Each is a check on the other."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import SimpleITK as sitk
+from numpy.typing import NDArray
+
+from sctnode.config.checks import Check
+from sctnode.conversion import grid
+from sctnode.conversion.calibration import Curve
+from sctnode.conversion.findings import Finding, Verdict
+from sctnode.conversion.intensity import AIR_HU, BODY_ABOVE_HU, BONE_ABOVE_HU, SKIN_HU
+from sctnode.conversion.rays import CRANIUM_HEIGHT_MM, THROUGH_VAULT, cast_rays, cranium_centre_mm
+from sctnode.conversion.registration import register_cts
+
+MAX_DEPTH_DIFFERENCE_MM = 3.5
+MIN_BONE_DICE = 0.8
+
+
+class Conversion(NamedTuple):
+    mr: sitk.Image
+    ct: sitk.Image  # axial
+    uncertainty_hu: sitk.Image | None = None
+
+
+class Agreement(NamedTuple):
+    difference_hu: float  # mean absolute, in the body
+    bone_dice: float
+    depth_mm: float  # water-equivalent, from the skin to the centre: the 95th percentile
+
+
+def bone_dice(first_hu: NDArray[Any], second_hu: NDArray[Any]) -> float:
+    first, second = first_hu > BONE_ABOVE_HU, second_hu > BONE_ABOVE_HU
+    return float(2 * (first & second).sum() / max(first.sum() + second.sum(), 1))
+
+
+def measure_agreement(first: Conversion, second: Conversion, curve: Curve) -> Agreement:
+    """Compare the crania after rigid registration, where both were scanned. Jaw and neck move."""
+    centre_mm = cranium_centre_mm(first.ct, SKIN_HU)
+    top = np.flatnonzero((sitk.GetArrayViewFromImage(first.ct) > SKIN_HU).any(axis=(1, 2)))[-1]
+    ours = first.ct[:, :, max(int(top - CRANIUM_HEIGHT_MM / first.ct.GetSpacing()[2]), 0) :]
+    to_second = register_cts(ours, second.ct)
+    theirs = sitk.Resample(second.ct, ours, to_second, sitk.sitkLinear, AIR_HU)
+    scanned = grid.field_of_view(first.mr, ours) & sitk.Resample(
+        grid.field_of_view(second.mr, second.ct), ours, to_second, sitk.sitkNearestNeighbor
+    )
+    pair = [sitk.Mask(ct, scanned, AIR_HU) for ct in (ours, theirs)]
+    our_hu, their_hu = map(sitk.GetArrayViewFromImage, pair)
+    body = our_hu > BODY_ABOVE_HU
+    our_mm, their_mm = (
+        np.interp(cast_rays(ct, centre_mm, AIR_HU)[THROUGH_VAULT], curve.hu, curve.spr).sum(axis=1)
+        for ct in pair
+    )
+    return Agreement(
+        difference_hu=float(np.abs(our_hu[body].astype(np.float32) - their_hu[body]).mean()),
+        bone_dice=bone_dice(our_hu, their_hu),
+        depth_mm=float(np.percentile(np.abs(our_mm - their_mm), 95)),
+    )
+
+
+def check_agreement(agreement: Agreement, other_name: str) -> Iterator[Finding]:
+    """One finding, which is only noted if the two agree."""
+    observation = (
+        f"The CT from {other_name} differs by {agreement.depth_mm:.1f} mm of water-equivalent "
+        f"depth (limit {MAX_DEPTH_DIFFERENCE_MM:g}) and by {agreement.difference_hu:.0f} HU, "
+        f"with a bone Dice of {agreement.bone_dice:.2f} (limit {MIN_BONE_DICE})."
+    )
+    measure = agreement.depth_mm, MAX_DEPTH_DIFFERENCE_MM, "mm"
+    advice = "One of them is wrong. Look for motion, distortion or a scan of another patient."
+    if agreement.depth_mm > MAX_DEPTH_DIFFERENCE_MM:
+        yield Finding(Check.AGREEMENT, observation, advice, *measure)
+    elif agreement.bone_dice < MIN_BONE_DICE:
+        yield Finding(Check.AGREEMENT, observation, advice, agreement.bone_dice, MIN_BONE_DICE)
+    else:
+        yield Finding(Check.AGREEMENT, observation, "They agree.", *measure, Verdict.CONVERT)

@@ -1,0 +1,71 @@
+"""One look at an MR that all checks of its voxels share: where the head is, and a box around it."""
+
+from functools import cached_property
+
+import numpy as np
+import SimpleITK as sitk
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from sctnode.conversion import grid
+from sctnode.conversion.head import head_points_mm, largest_parts, standard_image
+from sctnode.conversion.intensity import SIGNAL_THRESHOLD, TISSUE_THRESHOLD
+from sctnode.conversion.rays import centre_of_cranium_mm
+
+BOX_MM = 2.0
+# The box's axes. Depth counts down from the top of the head, the others from the cranium's centre.
+DEPTH_MM = np.arange(-10, 211, BOX_MM)
+BACKWARD_MM = np.arange(-150, 131, BOX_MM)
+LEFTWARD_MM = np.arange(-110, 111, BOX_MM)
+
+
+class HeadView:
+    def __init__(self, mr: sitk.Image) -> None:
+        self.spacing_mm = mr.GetSpacing()
+        self.mr = standard_image(mr)
+        self.points_mm = head_points_mm(self.mr, TISSUE_THRESHOLD)
+        self.centre_mm = centre_of_cranium_mm(self.points_mm)
+        self.vertex_mm = float(self.points_mm[:, 2].max())
+
+    def sample_box(self, image: sitk.Image, outside: float) -> NDArray[np.float32]:
+        """An image in the MR's frame of reference, as [depth, backward, leftward]."""
+        box = sitk.Image(len(LEFTWARD_MM), len(BACKWARD_MM), len(DEPTH_MM), sitk.sitkUInt8)
+        x, y, _ = self.centre_mm
+        box.SetOrigin((x + LEFTWARD_MM[0], y + BACKWARD_MM[0], self.vertex_mm - DEPTH_MM[0]))
+        box.SetSpacing((BOX_MM,) * 3)
+        box.SetDirection((1, 0, 0, 0, 1, 0, 0, 0, -1))
+        return sitk.GetArrayFromImage(grid.resample(image, box, outside))
+
+    @cached_property
+    def box(self) -> NDArray[np.float32]:
+        """The MR, with NaN beyond its field of view."""
+        return self.sample_box(grid.bin_voxels(self.mr, BOX_MM + 0.3), outside=np.nan)
+
+    @cached_property
+    def threshold(self) -> float:
+        """Above the noise in air, and low enough for skin in a coil's shadow."""
+        noise = np.median(np.append(self.box[self.box < TISSUE_THRESHOLD], 0))
+        return float(np.clip(2 * noise, SIGNAL_THRESHOLD, TISSUE_THRESHOLD))
+
+    @cached_property
+    def tissue(self) -> NDArray[np.bool_]:
+        """The voxels of the box that have signal and belong to the body."""
+        return largest_parts(self.box > self.threshold)
+
+    @cached_property
+    def solid(self) -> NDArray[np.bool_]:
+        """The head with its skull filled in, and without ears, markers and other thin parts."""
+        closed = ndimage.minimum_filter(ndimage.maximum_filter(self.tissue, 7), 13)
+        return np.asarray(ndimage.maximum_filter(closed, 7))
+
+
+def distance_mm(mask: NDArray[np.bool_]) -> NDArray[np.float32]:
+    """From each voxel of a box to the nearest one of the mask."""
+    image = sitk.GetImageFromArray(mask.astype(np.uint8))
+    distance = sitk.SignedMaurerDistanceMap(image, squaredDistance=False)
+    return np.asarray(np.maximum(sitk.GetArrayFromImage(distance), 0) * BOX_MM)
+
+
+def between(axis_mm: NDArray[np.float64], low: float, high: float) -> slice:
+    """The part of one of the box's axes from `low` to `high`."""
+    return slice(int(np.searchsorted(axis_mm, low)), int(np.searchsorted(axis_mm, high, "right")))

@@ -1,0 +1,113 @@
+"""Trying out what a node will need. Each check returns what it found, or raises what to fix."""
+
+import os
+import socket
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+import SimpleITK as sitk
+from pydicom.uid import CTImageStorage, ImplicitVRLittleEndian
+
+from sctnode.config.errors import SctError
+from sctnode.config.settings import Destination, NodeSettings, Settings
+from sctnode.conversion.calibration import load_curve
+from sctnode.conversion.pipeline import Pipeline
+from sctnode.node.data_dir import is_running
+from sctnode.node.health import free_bytes, nearest_existing, queue_problems, require_free_space
+from sctnode.node.sender import Sender
+from sctnode.node.store import Store
+from sctnode.node.tls import read_certificates, tls_context
+from sctnode.node.views import summarise
+
+PATIENCE_SECONDS = 10
+
+
+def examine(settings: Settings) -> Iterator[tuple[str, bool, str]]:
+    """Each subject, whether it is well, and what was found."""
+    checks: dict[str, Callable[[], str]] = {
+        "settings": lambda: f"{len(settings.sources)} source(s), {len(settings.rules)} rule(s)",
+        "disk": partial(_disk, settings.node),
+        "queue": partial(_queue, settings),
+        "ports": partial(_ports, settings),
+        "certificates": partial(_certificates, settings),
+        "calibration": lambda: load_curve(settings.ct.calibration).name,
+        "model and device": partial(_model, settings),
+    }
+    for destination in settings.destinations:
+        checks[f"to {destination.ae_title}"] = partial(_destination, settings.node, destination)
+    for subject, check in checks.items():
+        try:
+            yield subject, True, check()
+        except (SctError, OSError) as error:
+            yield subject, False, str(error)
+
+
+def _disk(node: NodeSettings) -> str:
+    folder = nearest_existing(node.data_dir)
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        fix = "change node.data_dir, or run as its owner"
+        raise SctError(f"cannot write in {folder}: {error.strerror}; {fix}") from error
+    require_free_space(node)
+    return f"{free_bytes(node) / 1e9:.1f} GB free for {node.data_dir}"
+
+
+def _queue(settings: Settings) -> str:
+    with closing(Store(settings.node.data_dir, create=False)) as store:
+        summary = summarise(store, [destination.ae_title for destination in settings.destinations])
+    if found := queue_problems(summary):
+        raise SctError("; ".join(found))
+    counts = [f"{b.count} {state}" for state, b in summary.states.items() if b.count]
+    return ", ".join(counts) or "no jobs"
+
+
+def _ports(settings: Settings) -> str:
+    node, status = settings.node, settings.status
+    if is_running(node.data_dir):
+        return "the node is running"
+    for key, host, port in (
+        ("node.port", node.host, node.port),
+        ("status.port", "127.0.0.1", status.port),
+        ("status.monitoring_port", status.monitoring_host, status.monitoring_port),
+    ):
+        try:
+            socket.create_server((str(host), port or 0)).close()
+        except OSError as error:
+            cause = f"{os.strerror(error.errno or 0)}; change {key} or its host"
+            raise SctError(f"cannot listen on {host} port {port}: {cause}") from error
+    reach = "only this machine can call" if node.host.is_loopback else "open to the network"
+    return f"{node.host} port {node.port} is free, and {reach}"
+
+
+def _certificates(settings: Settings) -> str:
+    peers = [source.certificate for source in settings.sources]
+    peers += [destination.certificate for destination in settings.destinations]
+    trusted = [c for path in peers if path for c in read_certificates(path)]
+    tls_context(settings.node, trusted, serves=True)
+    if (key := settings.node.key) and key.stat().st_mode & 0o007:
+        raise SctError(f"everyone can read {key}; run chmod o= on it")
+    return f"{len(trusted)} of peers" if trusted or key else "none, so nothing is encrypted"
+
+
+def _model(settings: Settings) -> str:
+    generator = Pipeline(settings).generator
+    ball = np.linalg.norm(np.indices((48, 48, 48)) - 24, axis=0) < 20
+    generator.generate(sitk.GetImageFromArray(ball.astype(np.float32)))
+    if generator.gpu_failure:
+        raise SctError(f"it runs on {generator.hardware}; check the driver and the GPU's memory")
+    sequences = ", ".join(generator.sequences)
+    return f"SHA-256 {generator.model_sha256[:12]}, for {sequences}; runs on {generator.hardware}"
+
+
+def _destination(node: NodeSettings, destination: Destination) -> str:
+    """Negotiate as for a CT, and send none."""
+    sender = Sender(node, destination.model_copy(update={"timeout_seconds": PATIENCE_SECONDS}))
+    try:
+        sender.associate([(CTImageStorage, ImplicitVRLittleEndian)]).release()
+    except SctError as error:
+        raise SctError(f"{error}. Check that it runs, and takes CT from {node.ae_title}") from error
+    return f"{destination.host} port {destination.port} takes CT from {node.ae_title}"

@@ -1,0 +1,72 @@
+"""Prometheus metrics. Their labels are states, checks, stages and configured AE titles."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from sctnode.config.checks import Check
+from sctnode.config.settings import Settings
+from sctnode.node.health import free_bytes
+from sctnode.node.views import Summary
+
+
+class Counters:
+    """What has happened since the node started."""
+
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.refusals = Counter(
+            "sctnode_refusals", "Refused associations and instances", ["cause"], registry=registry
+        )
+        self.failures = Counter(
+            "sctnode_failures", "Conversions and sends that broke off", ["stage"], registry=registry
+        )
+        self.stage_seconds = Histogram(
+            "sctnode_stage_seconds",
+            "Time to store an instance, convert a study or send a series",
+            ["stage"],
+            buckets=(0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300),
+            registry=registry,
+        )
+        # A series that appears only at its first event would hide that event from `increase`.
+        for cause in "association", "unreadable", "storage":
+            self.refusals.labels(cause)
+        for stage in "convert", "send":
+            self.failures.labels(stage)
+
+
+class QueueGauges(Collector):
+    """What is so now."""
+
+    def __init__(self, settings: Settings, look: Callable[[], tuple[Summary, list[str]]]) -> None:
+        self._node, self._look = settings.node, look
+
+    def collect(self) -> Iterator[Metric]:
+        summary, problems = self._look()
+        yield GaugeMetricFamily("sctnode_problems", "As /health lists them", len(problems))
+        yield GaugeMetricFamily("sctnode_free_bytes", "On the data disk", free_bytes(self._node))
+        states, waiting = summary.states.items(), summary.destinations.items()
+        for name, meaning, label, values in (
+            ("jobs", "Jobs", "state", {s: b.count for s, b in states}),
+            (
+                "oldest_job_seconds",
+                "Longest stay",
+                "state",
+                {s: b.oldest_seconds for s, b in states},
+            ),
+            ("held_jobs", "Held jobs", "check", {str(c): summary.holds[c] for c in Check}),
+            ("waiting_series", "CTs to send", "destination", {d: b.count for d, b in waiting}),
+            (
+                "oldest_series_seconds",
+                "Longest wait",
+                "destination",
+                {d: b.oldest_seconds for d, b in waiting},
+            ),
+        ):
+            gauge = GaugeMetricFamily(f"sctnode_{name}", f"{meaning}, by {label}", labels=[label])
+            for key, value in values.items():
+                gauge.add_metric([key], value)
+            yield gauge

@@ -1,0 +1,31 @@
+"""The words that the command line and the status page share."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from itertools import groupby
+from typing import Any
+
+
+def when(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M}"
+
+
+def label(finding: dict[str, Any]) -> str:
+    status = ", noted" if finding["effect"] == "convert" else ""
+    return f"{finding['check']}{', accepted' if finding['accepted'] else status}"
+
+
+def in_words(delivery: dict[str, Any]) -> str:
+    if delivery["delivered"]:
+        status = f"has series {delivery['series_uid']}"
+    elif delivery["replaced"]:
+        status = f"may have part of series {delivery['series_uid']}"
+    else:
+        status = f"waiting after {delivery['attempts']} attempt(s)"
+    status += ", which is replaced" * delivery["replaced"]
+    return f"{delivery['destination']} {status}: {delivery['message']}".removesuffix(": ")
+
+
+def without_repeats(scans: list[dict[str, Any]]) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each scan and how often it follows itself, as the time points of an fMRI do."""
+    return ((scan, len(list(repeats))) for scan, repeats in groupby(scans))

@@ -1,0 +1,154 @@
+"""HTTP, read-only: health and metrics for monitoring, and the status page on loopback."""
+
+import json
+import re
+import socketserver
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from typing import Any
+
+import jinja2
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from sctnode.config.checks import NEVER_ACCEPTED
+from sctnode.config.errors import SctError
+from sctnode.config.settings import Settings
+from sctnode.node import views
+from sctnode.node.converter import Converter
+from sctnode.node.health import problems
+from sctnode.node.metrics import Counters, QueueGauges
+from sctnode.node.phrases import in_words, label, when, without_repeats
+from sctnode.node.states import State
+from sctnode.node.store import Store
+
+LISTED_JOBS = 200
+# A page elsewhere can point its own name at 127.0.0.1, but cannot forge this header.
+_LOOPBACK_HOST = re.compile(r"(localhost|127\.0\.0\.1)(:\d+)?", re.IGNORECASE)
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": "default-src 'none'; img-src 'self' data:;"
+    " style-src 'unsafe-inline'; frame-ancestors 'none'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("sctnode.node"), autoescape=True, undefined=jinja2.StrictUndefined
+)
+_TEMPLATES.filters |= {f.__name__: f for f in (in_words, label, when, without_repeats)}
+
+Response = tuple[HTTPStatus, str, bytes]  # with its content type
+NOT_FOUND: Response = HTTPStatus.NOT_FOUND, "text/plain", b"Not found\n"
+
+
+class Site:
+    def __init__(
+        self, settings: Settings, store: Store, counters: Counters, converter: Converter
+    ) -> None:
+        self._settings, self._store, self._converter = settings, store, converter
+        self._registry = counters.registry
+        self._registry.register(QueueGauges(settings, self._look))
+
+    def _look(self) -> tuple[views.Summary, list[str]]:
+        summary = views.summarise(self._store, [d.ae_title for d in self._settings.destinations])
+        return summary, problems(self._settings.node, summary, self._converter.fault)
+
+    def monitoring(self, path: str, host: str = "") -> Response:
+        if path == "/metrics":
+            return HTTPStatus.OK, CONTENT_TYPE_LATEST, generate_latest(self._registry)
+        if path != "/health":
+            return NOT_FOUND
+        _, found = self._look()
+        body = {"healthy": not found, "problems": found, "hardware": self._converter.hardware}
+        status = HTTPStatus.SERVICE_UNAVAILABLE if found else HTTPStatus.OK
+        return status, "application/json", json.dumps(body).encode()
+
+    def everything(self, path: str, host: str) -> Response:
+        if not _LOOPBACK_HOST.fullmatch(host):
+            return HTTPStatus.FORBIDDEN, "text/plain", b"Call this page by localhost.\n"
+        if path == "/":
+            summary, found = self._look()
+            needy = [State.HELD, State.FAILED]
+            return self._page(
+                "queue.html",
+                summary=summary,
+                problems=found,
+                destinations={d.ae_title: d for d in self._settings.destinations},
+                needy=views.list_jobs(self._store, needy, LISTED_JOBS)[::-1],
+                others=views.list_jobs(self._store, set(State) - set(needy), LISTED_JOBS)[::-1],
+            )
+        if not (match := re.fullmatch(r"/job-([0-9]{1,15})(\.png)?", path)):
+            return self.monitoring(path)
+        picture = self._store.data_dir / "pictures" / f"{int(match[1])}.png"
+        try:
+            if match[2]:
+                return HTTPStatus.OK, "image/png", picture.read_bytes()
+            job = views.describe_job(self._store, int(match[1]))
+        except (SctError, FileNotFoundError):
+            return NOT_FOUND
+        can_release = job["held_by"] and not NEVER_ACCEPTED.intersection(job["held_by"])
+        return self._page(
+            "job.html", job=job, can_release=can_release, has_picture=picture.exists()
+        )
+
+    def _page(self, template: str, **values: object) -> Response:
+        values |= {"node": self._settings.node, "hardware": self._converter.hardware}
+        html = _TEMPLATES.get_template(template).render(values)
+        return HTTPStatus.OK, "text/html; charset=utf-8", html.encode(errors="replace")
+
+
+class _Handler(BaseHTTPRequestHandler):
+    timeout = 5
+
+    def __init__(self, respond: Callable[[str, str], Response], *arguments: Any) -> None:
+        self._respond = respond
+        super().__init__(*arguments)
+
+    def do_GET(self) -> None:
+        status, content_type, body = self._respond(self.path, self.headers.get("Host", ""))
+        self.send_response(status)
+        for name, value in (_HEADERS | {"Content-Type": content_type}).items():
+            self.send_header(name, value)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_: Any) -> None:
+        """A request is no event."""
+
+
+class _Server(socketserver.ThreadingTCPServer):  # HTTPServer would ask DNS for its own name
+    allow_reuse_address = daemon_threads = True
+
+    def handle_error(self, *_: Any) -> None:
+        """A browser that hangs up is no event either."""
+
+
+@contextmanager
+def serving_status(settings: Settings, counters: Counters, converter: Converter) -> Iterator[None]:
+    status = settings.status
+    with ExitStack() as running:
+        # A connection of its own, so that a slow page never holds up a receipt.
+        store = running.enter_context(closing(Store(settings.node.data_dir)))
+        site = Site(settings, store, counters, converter)
+        for key, host, port, respond in (
+            ("port", "127.0.0.1", status.port, site.everything),
+            (
+                "monitoring_port",
+                str(status.monitoring_host),
+                status.monitoring_port,
+                site.monitoring,
+            ),
+        ):
+            if port is None:
+                continue
+            try:
+                server = running.enter_context(_Server((host, port), partial(_Handler, respond)))
+            except OSError as error:
+                raise SctError(f"cannot listen on status.{key} {port}: {error.strerror}") from error
+            threading.Thread(target=server.serve_forever, args=[0.1], daemon=True).start()
+            running.callback(server.shutdown)
+        yield

@@ -1,0 +1,127 @@
+"""The converter's own process: a job's files in, its CT in the outbox."""
+
+import hashlib
+import uuid
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from pydicom.uid import ImplicitVRLittleEndian
+
+from sctnode.config.errors import SctError
+from sctnode.config.settings import Destination, Settings
+from sctnode.conversion.findings import Verdict
+from sctnode.conversion.pipeline import Outcome, Pipeline, SyntheticCt
+from sctnode.conversion.policy import Policy, Release
+from sctnode.dicom_io.stacks import Stack, group_by
+from sctnode.dicom_io.staging import staged
+from sctnode.evaluation.picture import save_picture
+from sctnode.node.deliveries import Series
+from sctnode.node.jobs import Result, Task
+from sctnode.node.states import State
+
+
+class Worker:
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._data_dir = settings, settings.node.data_dir
+        self._pipeline = Pipeline(settings)
+        self.generator = self._pipeline.generator
+        self.hashes = {
+            "model_sha256": self.generator.model_sha256,
+            "curve_sha256": self._pipeline.curve.sha256,
+        }
+        self._outcome: Outcome | None = None
+
+    def convert(self, task: Task) -> Result:
+        self._picture(task).unlink(missing_ok=True)
+        self._outcome = None
+        policy = self._policy(task)
+        files = [self._data_dir / file for file in task.sources]
+        self._outcome = outcome = self._pipeline.convert(files, policy, thorough=True)
+        scans = [scan.as_json() for scan in outcome.scans]
+        if outcome.chosen is None or outcome.verdict == Verdict.IGNORE:
+            return Result(State.IGNORED, outcome.reason, scans=scans)
+
+        stack = outcome.chosen.source
+        assert isinstance(stack, Stack)
+        # The files are named by their content.
+        names = "\n".join(sorted({frame.path.stem for frame in stack.frames}))
+        hashes = {"input_sha256": hashlib.sha256(names.encode()).hexdigest(), **self.hashes}
+        held_by = sorted({str(finding.check) for finding in outcome.chosen.obstacles})
+        result = Result(State.HELD, outcome.reason, stack.fingerprint, held_by, scans, hashes)
+        if stack.fingerprint == task.rejected_stack:
+            return replace(result, state=State.REJECTED, reason="Its best scan was rejected.")
+        if outcome.ct is None:
+            return result
+        match = policy.rule_for(stack, "destinations")
+        titles = match[1].destinations if match else None
+        waiting = [
+            destination
+            for destination in self._settings.destinations
+            if (titles is None or destination.ae_title in titles)
+            and (stack.fingerprint, destination.ae_title) not in task.served
+        ]
+        return replace(result, state=State.SENDING, series=self._write(task, outcome.ct, waiting))
+
+    def _policy(self, task: Task) -> Policy:
+        by_title = {source.ae_title: source for source in reversed(self._settings.sources)}
+        senders = {
+            self._data_dir / f: by_title[t] for f, t in task.sources.items() if t in by_title
+        }
+        releases = {
+            stack: [
+                Release(r["checks"], f'Released by {r["by"]} at {r["at"]}, because "{r["reason"]}"')
+                for r in group
+            ]
+            for stack, group in group_by(task.releases, lambda r: r["stack"]).items()
+        }
+        return replace(self._pipeline.policy, senders=senders, releases=releases)
+
+    def _write(self, task: Task, ct: SyntheticCt, waiting: list[Destination]) -> dict[str, Series]:
+        """Write the CT to the outbox, once for the destinations that get the same bytes."""
+        alike = group_by(
+            waiting, lambda d: (d.identity, tuple(task.sent_before.get(d.ae_title, ())))
+        )
+        series: dict[str, Series] = {}
+        for (identity, earlier), destinations in alike.items():
+            folder = f"outbox/{task.job_id}-{uuid.uuid4().hex[:12]}"
+            with staged(self._data_dir / folder) as draft:
+                # Every destination must take implicit VR, so the stored bytes go out unchanged.
+                uid = ct.write_dicom(draft, identity, ImplicitVRLittleEndian, replaces=earlier)
+            series |= {
+                destination.ae_title: Series(str(uid), folder) for destination in destinations
+            }
+        return series
+
+    def draw(self, task: Task) -> None:
+        """The picture for the status page: MR and CT, or what there is of them."""
+        outcome, self._outcome = self._outcome, None
+        if self._settings.status.port and outcome and outcome.chosen and outcome.chosen.chosen:
+            mr, ct, _ = outcome.conversion or (outcome.chosen.read_image(), None, None)
+            with staged(self._picture(task)) as draft:
+                save_picture(mr, ct, draft)
+
+    def _picture(self, task: Task) -> Path:
+        return self._data_dir / "pictures" / f"{task.job_id}.png"
+
+
+def serve(settings: Settings, parent: Connection) -> None:
+    """Answer with the hashes or an error, and then each task with its result."""
+    try:
+        worker = Worker(settings)
+    except SctError as error:
+        parent.send(error)
+        return
+    parent.send((worker.hashes, worker.generator.hardware))
+    while True:
+        task = parent.recv()
+        try:
+            result: Result | str = worker.convert(task)
+        except (MemoryError, OSError, RuntimeError) as error:  # the machine's fault, perhaps
+            result = f"{type(error).__name__}: {error}"
+        except Exception as error:
+            result = Result(State.FAILED, f"{type(error).__name__}: {error}.")
+        parent.send((result, worker.generator.hardware))
+        with suppress(Exception):  # the page says that there is no picture
+            worker.draw(task)

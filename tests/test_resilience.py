@@ -1,0 +1,131 @@
+"""Nothing lost and nothing doubled, whatever happens to the node, its peers or its disk."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+
+import pydicom
+import pytest
+import SimpleITK as sitk
+
+from clinic import http, series_in
+from sctnode.cli.demo import free_port
+from sctnode.conversion.inspection import inspect
+from sctnode.conversion.model_file import SHIPPED_MODEL
+from sctnode.training.demo_head import write_mr_series
+from soak import KILLS_A_STUDY, soak
+from support import dciodvfy_errors, edit, small_scan, wait_until
+
+
+def test_a_few_kills_lose_and_double_nothing(tmp_path):
+    assert {"receiving", "sending"} <= set(soak(tmp_path, kills=len(KILLS_A_STUDY)))
+
+
+def test_late_slices_give_a_new_ct_that_says_which_it_replaces(clinic, coarse_series):
+    files = sorted(coarse_series.iterdir())
+    inbox = clinic.start_tps()
+    clinic.start_node()
+    clinic.push(*files[12:])  # down to the jaw, which is enough
+    clinic.wait_for("delivered")
+    (first,) = series_in(inbox)
+    clinic.push(*files[:12])
+    clinic.wait_for("delivered")
+    series = series_in(inbox)
+    assert "replaces" not in series.pop(first)[0].SeriesDescription
+    ((image, *_),) = series.values()
+    assert image.SeriesDescription.endswith("replaces earlier")
+    assert image.RelatedSeriesSequence[0].SeriesInstanceUID == first
+    assert image.ImageComments.startswith(f"Replaces series {first}.")
+    assert dciodvfy_errors(image.filename) == []
+    assert "which is replaced" in clinic.command("jobs").stdout
+
+    blank = bytes(len(pydicom.dcmread(files[50]).PixelData))
+    edit(files[50], save_as=clinic.folder / "changed", PixelData=blank)
+    clinic.push(clinic.folder / "changed")
+    clinic.wait_for("held")
+    assert "was sent before" in clinic.job()["reason"]
+    assert "doubled" in clinic.job()["reason"]
+    assert clinic.job()["instances"] == len(files) + 1
+
+
+def test_a_crashing_conversion_fails_one_job_and_not_the_node(clinic, coarse_series):
+    clinic.start_tps()
+    node = clinic.start_node()
+    clinic.push(coarse_series)
+    for number in signal.SIGSEGV, signal.SIGABRT, signal.SIGKILL:
+        clinic.wait_for("converting")
+        os.kill(pid := clinic.converter_pid(), number)
+        wait_until(lambda old=pid: clinic.converter_pid() not in (None, old))
+    clinic.wait_for("failed")
+    assert "broke off 3 times" in clinic.job()["reason"]
+    assert "lack of memory" in clinic.job()["reason"]
+    status, body = http(clinic.status_port, "/health")
+    assert (status, json.loads(body)["problems"]) == (
+        503,
+        ["1 job(s) have failed; retry or reject them"],
+    )
+    assert b'sctnode_failures_total{stage="convert"} 3.0' in http(clinic.status_port, "/metrics")[1]
+    clinic.command("retry", 1)
+    clinic.wait_for("delivered")
+    assert node.poll() is None
+
+
+def test_a_conversion_that_hangs_is_broken_off_and_a_spoilt_model_is_not_loaded(clinic):
+    shutil.copy(SHIPPED_MODEL, clinic.folder / "model.safetensors")
+    clinic.start_node(node="max_conversion_seconds = 1", more='[ct]\nmodel = "model.safetensors"')
+    os.kill(clinic.converter_pid(), signal.SIGSTOP)
+    (clinic.folder / "model.safetensors").write_bytes(b"half copied")
+    clinic.push(*small_scan(clinic.folder / "mr"))
+    wait_until(lambda: b"converter cannot start" in http(clinic.status_port, "/health")[1])
+    assert "its conversion broke off" in clinic.log("node")
+    assert clinic.job()["state"] == "receiving"
+
+
+def test_bad_destinations_delay_no_other_and_sigterm_lets_work_finish(clinic, coarse_series):
+    ports = {name: free_port() for name in ("ABORTS", "STALLS")}
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        ports["MUTE"] = mute.getsockname()[1]
+        more = "".join(
+            f'[[destinations]]\nae_title="{name}"\nhost="127.0.0.1"\nport={port}\ntimeout_seconds=4\n'
+            for name, port in ports.items()
+        )
+        clinic.start_tps("--abort-during", name="aborts", port=ports["ABORTS"])
+        clinic.start_tps("--sleep-during", "600", name="stalls", port=ports["STALLS"])
+        inbox = clinic.start_tps()
+        node = clinic.start_node(more=more)
+        clinic.push(coarse_series)
+        wait_until(lambda: any(inbox.iterdir()))
+        node.terminate()
+        assert node.wait(timeout=60) == 0
+    (slices,) = series_in(inbox).values()
+    assert len(slices) == slices[0].ImagesInAcquisition
+    outcome = {d["destination"]: d["delivered"] or d["message"] for d in clinic.job()["deliveries"]}
+    assert isinstance(outcome["TPS"], float)
+    assert "does not answer" in outcome["MUTE"]
+    assert "broke off" in outcome["ABORTS"]
+    assert "timed out" in outcome["STALLS"]
+
+
+def test_a_nearly_full_disk_refuses_new_instances_only(clinic):
+    files = small_scan(clinic.folder / "mr")
+    clinic.start_node()
+    clinic.push(files[0])
+    clinic.kill_node()
+    clinic.start_node(node="min_free_mb = 1e12")
+    assert "Refused: OutOfResources" in clinic.call("storescu", files[1]).stderr
+    clinic.push(files[0])
+    assert clinic.job()["instances"] == 1
+    status, body = http(clinic.status_port, "/health")
+    assert (status, b"min_free_mb" in body) == (503, True)
+
+
+@pytest.mark.parametrize("order", ["LPS", "PIR", "LSA"])
+def test_half_a_head_is_held_whichever_way_it_was_sliced(order, coarse_head, tmp_path):
+    write_mr_series(sitk.DICOMOrient(coarse_head, order), tmp_path, SpacingBetweenSlices=2)
+    files = sorted(tmp_path.iterdir())
+    third = len(files) // 3
+    assert inspect(files).scans[0].verdict == "convert"
+    for part in files[:third], files[:-third], files[third + 10 :], files[third:-third], files[::2]:
+        assert inspect(part).scans[0].verdict == "hold"
