@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import pydicom
 import SimpleITK as sitk
 
 import sctnode
@@ -61,6 +62,20 @@ def time_node(study, scratch):
     return clinic
 
 
+def many_files(scratch, source, name, **attributes):
+    """5,000 real files under new UIDs."""
+    (folder := scratch / name).mkdir()
+    images = [pydicom.dcmread(path) for path in sorted(source.iterdir())]
+    for number in range(5000):
+        image, series = images[number % len(images)], number // len(images)
+        if series:
+            image.update(attributes)
+        image.SeriesInstanceUID, image.SOPInstanceUID = f"2.25.{series}", f"2.25.1.{number}"
+        image.SeriesNumber = series + 1
+        image.save_as(folder / str(number))
+    return folder
+
+
 def main(data, scratch):
     for name in "philips-t1", "xa-enhanced-t1":
         shutil.unpack_archive(data / "mr" / f"{name}.tar.xz", scratch)
@@ -83,6 +98,10 @@ def main(data, scratch):
         time_command("inspect", study)
         time_command("convert", study, scratch / "ct", output=scratch / "ct")
         clinic = time_node(study, scratch)
+    source = scratch / "philips-t1"
+    for name, attributes in ("a T1 and fMRI", {"ScanningSequence": "EP"}), ("30 T1 scans", {}):
+        print(f"5,000 files: {name}")
+        time_command("inspect", many_files(scratch, source, name, **attributes))
     print(f"on {os.cpu_count()} cores")
     time_command("--help")
     time_command("jobs", "--config", clinic.config)

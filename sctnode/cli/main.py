@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -132,6 +133,8 @@ def _site_settings(config: Path | None) -> "SiteSettings":
 
 
 def main() -> None:
+    # torch's threads would spin while they wait, which is ten times slower beside other work.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     quiet_libraries()
     try:

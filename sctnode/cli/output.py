@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sctnode.config.errors import SettingsError, one_line
-from sctnode.node.phrases import in_words, label, when, without_repeats
+from sctnode.node.phrases import label, progress_lines, when, without_repeats
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -63,7 +63,7 @@ def print_jobs(jobs: list[dict[str, Any]]) -> None:
     for job in jobs:
         columns = f"{job['id']:<8}{job['state']:<12}{when(job['last_received']):<18}"
         print(f"{columns}{job['instances']:<7}{one_line(job['patient_id'])}")
-        for line in filter(None, [job["reason"], *map(in_words, job["deliveries"])]):
+        for line in progress_lines(job):
             _print_under(line)
         for release in job.get("releases", ()):
             _print_under(f"Released by {release['by']} at {release['at']}: {release['reason']}")

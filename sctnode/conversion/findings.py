@@ -59,5 +59,5 @@ class Limit:
         if not self.least <= value <= self.most:
             side, limit = ("most", self.most) if value > self.most else ("least", self.least)
             amount = f"{limit:g} {self.unit}".replace(" %", "%").strip()
-            observation = f"{self.observation.format(value)}; at {side} {amount} is allowed."
+            observation = f"{self.observation.format(value)}; the {side} allowed is {amount}."
             yield Finding(self.check, observation, self.advice, value, limit, self.unit)

@@ -1,5 +1,6 @@
 """The words that the command line and the status page share."""
 
+import re
 from collections.abc import Iterator
 from datetime import datetime
 from itertools import groupby
@@ -15,13 +16,21 @@ def label(finding: dict[str, Any]) -> str:
     return f"{finding['check']}{', accepted' if finding['accepted'] else status}"
 
 
-def in_words(delivery: dict[str, Any]) -> str:
+def progress_lines(job: dict[str, Any]) -> list[str]:
+    """A line for each reason and each delivery."""
+    reasons = re.split(r" (?=\[[a-z-]+\] )", job["reason"]) if job["reason"] else []
+    return [*reasons, *map(_in_words, job["deliveries"])]
+
+
+def _in_words(delivery: dict[str, Any]) -> str:
     if delivery["delivered"]:
         status = f"has series {delivery['series_uid']}"
     elif delivery["replaced"]:
         status = f"may have part of series {delivery['series_uid']}"
+    elif delivery["attempts"]:
+        status = f"is waiting after {delivery['attempts']} attempt(s)"
     else:
-        status = f"waiting after {delivery['attempts']} attempt(s)"
+        status = "is waiting"
     status += ", which is replaced" * delivery["replaced"]
     return f"{delivery['destination']} {status}: {delivery['message']}".removesuffix(": ")
 

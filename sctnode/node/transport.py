@@ -38,6 +38,8 @@ class Line:
             raise OSError("the message is too large")
         data = bytearray()
         while missing := nr_bytes - len(data):
+            # A peer that uses Nagle's algorithm waits for this before it sends the rest.
+            self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
             if not (part := self.connection.recv(min(missing, 2**20))):
                 break
             data += part

@@ -21,7 +21,7 @@ from sctnode.node import views
 from sctnode.node.converter import Converter
 from sctnode.node.health import problems
 from sctnode.node.metrics import Counters, QueueGauges
-from sctnode.node.phrases import in_words, label, when, without_repeats
+from sctnode.node.phrases import label, progress_lines, when, without_repeats
 from sctnode.node.states import State
 from sctnode.node.store import Store
 
@@ -38,7 +38,7 @@ _HEADERS = {
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("sctnode.node"), autoescape=True, undefined=jinja2.StrictUndefined
 )
-_TEMPLATES.filters |= {f.__name__: f for f in (in_words, label, when, without_repeats)}
+_TEMPLATES.filters |= {f.__name__: f for f in (progress_lines, label, when, without_repeats)}
 
 Response = tuple[HTTPStatus, str, bytes]  # with its content type
 NOT_FOUND: Response = HTTPStatus.NOT_FOUND, "text/plain", b"Not found\n"

@@ -1,0 +1,150 @@
+"""What hospital IT meets: init, doctor, the status page, metrics, deploy/ and its documents."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+from pydicom.uid import UID
+from pynetdicom import ALL_TRANSFER_SYNTAXES, AllStoragePresentationContexts
+
+from clinic import http
+from sctnode.cli.demo import free_port
+from sctnode.config.checks import Check
+from sctnode.config.loading import load_settings
+from sctnode.config.settings import NodeSettings, Settings, Table
+from sctnode.node import jobs, listener, receiver, sender
+from sctnode.training.demo_head import write_mr_series
+from support import peer, run, sctnode, wait_until
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_init_writes_valid_settings_with_every_key_and_overwrites_nothing(tmp_path):
+    assert sctnode("init", cwd=tmp_path).returncode == 0
+    assert sctnode("init", cwd=tmp_path).returncode == 2
+    defaults = load_settings(path := tmp_path / "sctnode.toml")
+    text = re.sub(r"^# (\[|\w+ = )", r"\1", path.read_text(), flags=re.MULTILINE)
+    path.write_text(text)
+    everything = load_settings(path)
+    keys = {key for table in (Settings, *Table.__subclasses__()) for key in table.model_fields}
+    assert keys <= set(re.findall(r"\w+", re.sub("#.*", "", text)))
+    examples = {"certificate", "key", "keep_unused_days"}
+    assert everything.node.model_dump(exclude=examples) == defaults.node.model_dump(
+        exclude=examples
+    )
+
+
+def test_the_doctor_says_what_to_fix(clinic):
+    clinic.configure(node="min_free_mb = 1e12", more='[ct]\nmodel = "absent"')
+    result = clinic.command("doctor")
+    faults = [line[5:25].strip() for line in result.stdout.splitlines() if line.startswith("FIX")]
+    assert (result.returncode, faults) == (1, ["disk", "model and device", "to TPS"])
+
+    clinic.configure()
+    inbox = clinic.start_tps()
+    result = clinic.command("doctor")
+    assert (result.returncode, "takes CT from SCT" in result.stdout) == (0, True)
+    assert not any(inbox.iterdir())
+    assert not clinic.data_dir.exists()
+
+
+def in_chromium(clinic, path):
+    flags = """--headless --disable-gpu --disable-quic --no-first-run --disable-sync
+        --no-proxy-server --disable-background-networking --disable-component-update --dump-dom"""
+    as_root = ["--no-sandbox"] if os.geteuid() == 0 else []
+    profile = f"--user-data-dir={clinic.folder / 'chromium'}"
+    url = f"http://127.0.0.1:{clinic.status_port}{path}"
+    return run(peer("chromium"), *flags.split(), *as_root, profile, url).stdout
+
+
+def test_the_page_shows_a_held_study_and_monitoring_names_no_patient(clinic, coarse_head):
+    monitoring_port = free_port()
+    clinic.start_node(status=f"monitoring_port = {monitoring_port}")
+    texts = {"PatientID": "<b id=x>P4711", "SeriesDescription": "t1 <script>alert(1)</script>"}
+    write_mr_series(coarse_head[:, :, :-8], clinic.folder / "mr", **texts)
+    clinic.push(clinic.folder / "mr")
+    clinic.wait_for("held")
+    wait_until(lambda: http(clinic.status_port, "/job-1.png")[0] == 200)
+
+    queue, job = in_chromium(clinic, "/"), in_chromium(clinic, "/job-1")
+    assert "cuts off the head at the top" in queue
+    assert "&lt;b id=x&gt;P4711" in queue
+    assert '<img src="job-1.png"' in job
+    assert "<script" not in job
+    assert http(clinic.status_port, "/", Host="elsewhere.example")[0] == 403
+    assert http(clinic.status_port, "/job-1", data=b"")[0] == 501
+    assert [http(clinic.status_port, path)[0] for path in ("/job-2", "/../queue.sqlite")] == [
+        404
+    ] * 2
+    assert [http(monitoring_port, path)[0] for path in ("/", "/job-1", "/health")] == [
+        404,
+        404,
+        200,
+    ]
+
+    metrics = http(monitoring_port, "/metrics")[1].decode()
+    assert 'sctnode_held_jobs{check="coverage"} 1.0' in metrics
+    assert 'sctnode_stage_seconds_count{stage="convert"} 1.0' in metrics
+    assert "P4711" not in metrics + clinic.log("node") + clinic.command("audit").stdout
+    alerts = (ROOT / "deploy" / "alerts.yml").read_text()
+    assert all(name in metrics for name in re.findall(r"sctnode_\w+", alerts))
+    assert {"job": 1, "checks": clinic.job()["held_by"]}.items() <= json.loads(
+        clinic.log("node").splitlines()[-1]
+    ).items()
+
+
+def test_the_systemd_unit_is_hardened():
+    unit = ROOT / "deploy" / "sctnode.service"
+    report = run(peer("systemd-analyze"), "security", "--offline=true", unit).stdout
+    assert float(re.search(r"Overall exposure level for \S+ ([\d.]+)", report)[1]) < 2
+
+
+def test_the_compose_files_agree_on_titles_and_ports():
+    settings = load_settings(ROOT / "deploy" / "compose" / "sctnode.toml")
+    orthanc = json.loads((ROOT / "deploy" / "compose" / "orthanc.json").read_text())
+    (source,), (destination,), node = settings.sources, settings.destinations, settings.node
+    assert orthanc["DicomModalities"]["sctnode"] == [node.ae_title, "sctnode", node.port]
+    assert (orthanc["DicomAet"], orthanc["DicomPort"]) == (destination.ae_title, destination.port)
+    assert (
+        f"ipv4_address: {source.address}"
+        in (ROOT / "deploy" / "compose" / "compose.yaml").read_text()
+    )
+
+
+def test_the_conformance_statement_is_true_of_the_code():
+    text = (ROOT / "docs" / "conformance.md").read_text()
+    sections = dict(re.findall(r"^#+ (.*)\n((?:(?!#).*\n)*)", text, re.MULTILINE))
+
+    def uids(heading):
+        return re.findall(r"^\|.*\| `([\d.]+)` \|$", sections[heading], re.MULTILINE)
+
+    standard = {context.abstract_syntax for context in AllStoragePresentationContexts}
+    assert set(uids("Classes that are converted")) == set(receiver.MR_IMAGE_CLASSES) < standard
+    assert set(uids("Other classes")) | standard == listener.SOP_CLASSES
+    assert uids("Accepted transfer syntaxes") == listener.PREFERRED_SYNTAXES
+    assert set(listener.PREFERRED_SYNTAXES) < set(ALL_TRANSFER_SYNTAXES)
+    assert uids("Sending") == ["1.2.840.10008.5.1.4.1.1.2", *sender.SYNTAXES]
+    for name, uid in re.findall(r"^\| (.*?) \| `(1\.2\.840[\d.]+)` \|$", text, re.MULTILINE):
+        assert UID(uid).name == name
+    statuses = receiver.SUCCESS, receiver.OUT_OF_RESOURCES, receiver.CANNOT_UNDERSTAND
+    assert re.findall(r"^\| (\w{4}) \|", sections["Statuses"], re.MULTILINE) == [
+        f"{status:04X}" for status in statuses
+    ]
+    defaults = NodeSettings(ae_title="SCT", port=1, data_dir="")
+    limits = re.findall(r"^\|.*?\| ([\d,]+)", sections["Limits"], re.MULTILINE)
+    assert [int(limit.replace(",", "")) for limit in limits] == [
+        listener.MAX_ASSOCIATIONS,
+        listener.MAX_STRANGERS,
+        listener.INTRODUCTION_SECONDS,
+        defaults.idle_seconds,
+        listener.MAX_PDU_BYTES,
+        defaults.max_instance_mb,
+        jobs.MAX_INSTANCES,
+    ]
+
+
+@pytest.mark.parametrize("check", list(Check))
+def test_every_check_is_explained(check):
+    assert f"| `{check}` |" in (ROOT / "docs" / "checks.md").read_text()
