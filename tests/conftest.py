@@ -33,17 +33,24 @@ def data():
     return folder
 
 
-@pytest.fixture(scope="session")
-def real_mr(data, tmp_path_factory):
-    """Unpacks an archive of `mr/` by name."""
-    folder = tmp_path_factory.mktemp("real")
-
+def unpacker(archives, folder):
     def unpack(name):
         if not (folder / name).exists():
-            shutil.unpack_archive(data / "mr" / f"{name}.tar.xz", folder)
+            shutil.unpack_archive(archives / f"{name}.tar.xz", folder)
         return folder / name
 
     return unpack
+
+
+@pytest.fixture(scope="session")
+def real_mr(data, tmp_path_factory):
+    """Unpacks an archive of `mr/` by name."""
+    return unpacker(data / "mr", tmp_path_factory.mktemp("mr"))
+
+
+@pytest.fixture(scope="session")
+def real_rt(data, tmp_path_factory):
+    return unpacker(data / "rt", tmp_path_factory.mktemp("rt"))
 
 
 @pytest.fixture(scope="session")

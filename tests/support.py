@@ -1,6 +1,7 @@
 """Running the product and its peers, and writing MR files without the product's own writer."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -73,7 +74,9 @@ def voxels(image):
 
 def dciodvfy_errors(path):
     report = run(peer("dciodvfy"), path, check=False).stderr
-    assert "CTImage" in report
+    assert re.search(
+        r"^(CTImage|SCImage|ParametricMap|RealWorldV\w+|RTStructureSet)$", report, re.M
+    )
     # Debian's dciodvfy is older than Synthetic Data.
     return [e for e in report.splitlines() if "Error" in e and "(0x0008,0x001c)" not in e]
 

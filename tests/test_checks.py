@@ -4,7 +4,7 @@ import pytest
 import SimpleITK as sitk
 
 import damage
-from sctnode.config.checks import Check
+from sctnode.config.names import Check
 from sctnode.config.settings import SiteSettings
 from sctnode.conversion.grid import image_like
 from sctnode.conversion.head_view import HeadView

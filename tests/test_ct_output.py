@@ -10,8 +10,10 @@ import pytest
 import SimpleITK as sitk
 from pydicom.uid import ExplicitVRLittleEndian
 
+from sctnode.config.names import Check
 from sctnode.config.settings import CtSettings, Identity, SiteSettings
 from sctnode.conversion.calibration import CONSENSUS_HEAD
+from sctnode.conversion.findings import Finding
 from sctnode.conversion.model_file import SHIPPED_MODEL
 from sctnode.conversion.pipeline import Pipeline
 from support import dciodvfy_errors, peer, read_ct, run, voxels
@@ -88,20 +90,26 @@ def test_every_slice_says_what_it_is_and_carries_the_calibration(slices):
 
 
 def test_the_same_input_gives_the_same_bytes(ct, ct_series, tmp_path):
-    ct.save(tmp_path / "again")
+    ct.write_dicom(tmp_path / "again", Identity(), ExplicitVRLittleEndian)
     for path in ct_series.iterdir():
         assert path.read_bytes() == (tmp_path / "again" / path.name).read_bytes()
 
 
 def test_any_change_of_content_changes_every_uid(ct, tmp_path):
-    ct = replace(ct, image=ct.image[:, :, 100:103])
+    ct = replace(ct, hu=ct.hu[:, :, 100:103])
     one_voxel, moved = sitk.Image(ct.image), sitk.Image(ct.image)
     one_voxel[0, 0, 0] = -999
     moved.SetOrigin((0, 0, 0))
-    versions = [(replace(ct, image=image), Identity()) for image in (ct.image, one_voxel, moved)]
+    versions = [(replace(ct, hu=image), Identity()) for image in (ct.image, one_voxel, moved)]
     versions.append((ct, Identity(kvp=100)))
-    for change in {"curve_name": "x"}, {"accepted_checks": ["skull"]}, {"model_sha256": "0"}:
-        versions.append((replace(ct, provenance=replace(ct.provenance, **change)), Identity()))
+    accepting = replace(ct.scan, acceptances={"skull": "Accepted"}, findings=[])
+    accepting.add([Finding(Check.SKULL, "Open.", "Look.", 90, 97)])
+    for change in (
+        {"curve": replace(ct.curve, name="x")},
+        {"scan": accepting},
+        {"model_sha256": "0"},
+    ):
+        versions.append((replace(ct, **change), Identity()))
     for number, (version, identity) in enumerate(versions):
         version.write_dicom(tmp_path / str(number), identity, ExplicitVRLittleEndian)
     images = [pydicom.dcmread(path) for path in tmp_path.glob("*/*")]

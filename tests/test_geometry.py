@@ -10,10 +10,11 @@ import SimpleITK as sitk
 from hypothesis import given
 from hypothesis import strategies as st
 from pydicom import Dataset, uid
+from pydicom.uid import ExplicitVRLittleEndian
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from sctnode.config.settings import SiteSettings
+from sctnode.config.settings import Identity, SiteSettings
 from sctnode.conversion import grid
 from sctnode.conversion.head import standard_image
 from sctnode.conversion.inspection import inspect
@@ -59,7 +60,7 @@ def test_a_lump_on_the_left_forehead_stays_there(name, head_with_lump, tmp_path)
     )
     outcome = Pipeline(SiteSettings()).convert([tmp_path / "mr"])
     assert outcome.ct, outcome.reason
-    outcome.ct.save(tmp_path / "ct")
+    outcome.ct.write_dicom(tmp_path / "ct", Identity(), ExplicitVRLittleEndian)
 
     def lump_centre(points):
         return points[(points - skin) @ TOWARDS_LUMP > 3].mean(axis=0)

@@ -11,8 +11,8 @@ from pynetdicom import ALL_TRANSFER_SYNTAXES, AllStoragePresentationContexts
 
 from clinic import http
 from sctnode.cli.demo import free_port
-from sctnode.config.checks import Check
 from sctnode.config.loading import load_settings
+from sctnode.config.names import Check
 from sctnode.config.settings import NodeSettings, Settings, Table
 from sctnode.node import jobs, listener, receiver, sender
 from sctnode.training.demo_head import write_mr_series

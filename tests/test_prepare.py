@@ -7,9 +7,10 @@ import SimpleITK as sitk
 from pydicom import uid
 
 from sctnode.conversion.grid import image_like
+from sctnode.conversion.model_file import SHIPPED_MODEL, load_model
+from sctnode.evaluation.patients import find_patient
 from sctnode.training.cases import read_cases
 from sctnode.training.demo_head import write_mr_series
-from sctnode.training.patients import find_patient
 from sctnode.training.prepare import PrepareOptions, prepare
 from site_data import moved, rigid, save_patient, simulated
 from support import sctnode, small_scan, voxels
@@ -71,6 +72,9 @@ def test_the_file_has_each_ct_on_its_mr_and_names_nobody(prepared, tmp_path):
         assert not {b"synthrad", b"SIMULATED"} & set(file.read(10_000).split(b'"'))
     result = sctnode("train", prepared[0], tmp_path, "--fine-tune", "--steps", 2)
     assert result.returncode == 0, result.stderr
+    known = set(load_model(tmp_path / "model.safetensors").training["patients"])
+    assert known > set(load_model(SHIPPED_MODEL).training["patients"])
+    assert all(set(case.marks) <= known for case in cases if case.split == "train")
 
 
 def test_a_pair_that_is_three_millimetres_apart_is_flagged_without_registration(tmp_path):

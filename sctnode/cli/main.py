@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sctnode.cli import node, output, training
-from sctnode.cli.node import AsJson
-from sctnode.config.checks import NEVER_ACCEPTED, Check
+from sctnode.cli import evaluation, node, output, training
+from sctnode.cli.options import AsJson, Calibration, SiteConfig, site_settings
 from sctnode.config.errors import HeldError, SctError, SettingsError, one_line
+from sctnode.config.names import NEVER_ACCEPTED, Check, Companion
 from sctnode.conversion.findings import Verdict
 from sctnode.node.logs import quiet_libraries
 
 if TYPE_CHECKING:
-    from sctnode.config.settings import SiteSettings
+    from sctnode.conversion.pipeline import Outcome
 
 FAILED, WRONG_USAGE, HELD = 1, 2, 3
 
@@ -32,9 +32,7 @@ app = typer.Typer(
 )
 app.add_typer(node.commands)
 app.add_typer(training.commands)
-SiteConfig = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Use a node's [ct], [checks] and rules.")
-]
+app.add_typer(evaluation.commands)
 
 
 @app.command()
@@ -64,31 +62,33 @@ def convert(
         list[Check] | None, typer.Option(metavar="CHECK", help="Convert despite this check.")
     ] = None,
     config: SiteConfig = None,
-    calibration: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A table of CT number and stopping power.")
-    ] = None,
+    calibration: Calibration = None,
     model: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A model other than the shipped one.")
     ] = None,
     uncertainty: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A new .nii.gz for the expected error.")
     ] = None,
+    companion: Annotated[
+        list[Companion] | None, typer.Option(help="Also write this object into a DICOM folder.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Convert the best scan of one study."""
-    site = _site_settings(config)
-    files = {"calibration": calibration, "model": model}
-    ct = site.ct.model_copy(update={name: path for name, path in files.items() if path})
+    site = site_settings(config, calibration=calibration, model=model)
     output.require_unused(target)
     if uncertainty:
         output.require_new_volume(uncertainty, other_than=target)
     with output.progress("Converting"):
         from sctnode.conversion.pipeline import Pipeline
+        from sctnode.dicom_io.volumes import is_volume_file
 
-        pipeline = Pipeline(site.model_copy(update={"ct": ct}))
+        if companion and is_volume_file(target):
+            raise SettingsError("--companion needs a folder for DICOM as OUTPUT")
+        pipeline = Pipeline(site)
         outcome = pipeline.convert([source], replace(pipeline.policy, accept=accept or ()))
         if outcome.ct:
-            outcome.ct.save(target, uncertainty)
+            _save(outcome, target, uncertainty, companion or [], site.ct.mask_shell_mm)
     if as_json:
         print(json.dumps([scan.as_json() for scan in outcome.scans], indent=2))
     if outcome.verdict == Verdict.HOLD and not outcome.is_unreadable:
@@ -98,7 +98,40 @@ def convert(
         raise SctError(f"nothing to convert in {source}. {outcome.reason}")
     if not as_json:
         output.print_scans([outcome.chosen.as_json()])
-        print(f"Wrote {outcome.ct.image.GetDepth()} slices to {target}, NOT COMMISSIONED.")
+        status = outcome.ct.provenance.commissioning or "NOT COMMISSIONED"
+        print(f"Wrote {outcome.ct.hu.GetDepth()} slices to {target}. {status}.")
+
+
+def _save(
+    outcome: "Outcome",
+    target: Path,
+    uncertainty: Path | None,
+    companions: list[Companion],
+    shell_mm: float,
+) -> None:
+    """A volume file or a DICOM folder, by the name of `target`, whole or not at all."""
+    from pydicom.uid import ExplicitVRLittleEndian
+
+    from sctnode.config.settings import Identity
+    from sctnode.dicom_io.staging import staged
+    from sctnode.dicom_io.volumes import is_volume_file, write_volume
+
+    ct = outcome.ct
+    assert ct
+    with staged(target) as draft:
+        if is_volume_file(target):
+            write_volume(ct.image, draft)
+        else:
+            ct.write_dicom(draft, Identity(), ExplicitVRLittleEndian)
+        if companions:
+            from sctnode.evaluation.companions import write_companions
+
+            write_companions(outcome, ct, draft, companions, shell_mm)
+        if uncertainty:
+            if (doubt := ct.uncertainty) is None:
+                raise SctError("a 3D model gives no uncertainty")
+            with staged(uncertainty) as draft:
+                write_volume(doubt, draft)
 
 
 @app.command()
@@ -112,7 +145,7 @@ def inspect(
         from sctnode.conversion import inspection
         from sctnode.conversion.pipeline import Pipeline
 
-        result = inspection.inspect(paths, Pipeline(_site_settings(config)).policy)
+        result = inspection.inspect(paths, Pipeline(site_settings(config)).policy)
     scans = [scan.as_json() for scan in result.scans]
     if as_json:
         print(json.dumps(scans, indent=2))
@@ -123,13 +156,6 @@ def inspect(
         raise SctError("found no DICOM files" + (f"; {skipped}" if result.not_dicom else ""))
     if result.not_dicom:
         print(f"{skipped}.", file=sys.stderr)
-
-
-def _site_settings(config: Path | None) -> "SiteSettings":
-    from sctnode.config.loading import load_settings
-    from sctnode.config.settings import SiteSettings
-
-    return load_settings(config) if config else SiteSettings()
 
 
 def main() -> None:

@@ -1,6 +1,5 @@
 """The commands that set up and run a node, and work on its queue."""
 
-import getpass
 import json
 import os
 import signal
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sctnode.cli import output
+from sctnode.cli.options import DEFAULT_CONFIG, AsJson, By, Config, person, short
 from sctnode.config.errors import SctError, SettingsError, one_line
 from sctnode.node.states import State
 
@@ -21,15 +21,8 @@ if TYPE_CHECKING:
     from sctnode.node.store import Store
 
 commands = typer.Typer()
-DEFAULT_CONFIG = Path("sctnode.toml")
-LONGEST_REASON = 1000
-Config = Annotated[
-    Path, typer.Option(envvar="SCTNODE_CONFIG", metavar="FILE", help="The node's settings.")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Job = Annotated[int, typer.Argument(min=1, max=10**15, help="Its number in `sctnode jobs`.")]
 AnyJob = Annotated[int | None, typer.Argument(min=1, max=10**15, help="Only this job.")]
-By = Annotated[str, typer.Option(metavar="NAME", help="Your name, beside your login.")]
 
 
 @commands.command()
@@ -110,10 +103,10 @@ def release(
     """Accept the findings that hold a job, so that it is converted and sent."""
     from sctnode.node import decisions
 
-    if not (reason := _short(reason)):
+    if not (reason := short(reason)):
         raise SettingsError("--reason is empty; say why the findings are acceptable")
     with _queue(config) as store:
-        print(one_line(decisions.release(store, job, _person(by), reason)))
+        print(one_line(decisions.release(store, job, person(by), reason)))
 
 
 @commands.command()
@@ -127,7 +120,7 @@ def reject(
     from sctnode.node import decisions
 
     with _queue(config) as store:
-        print(decisions.reject(store, job, _person(by), _short(reason)))
+        print(decisions.reject(store, job, person(by), short(reason)))
 
 
 @commands.command()
@@ -136,7 +129,7 @@ def retry(job: Job, by: By = "", config: Config = DEFAULT_CONFIG) -> None:
     from sctnode.node import decisions
 
     with _queue(config) as store:
-        print(decisions.retry(store, job, _person(by)))
+        print(decisions.retry(store, job, person(by)))
 
 
 @commands.command()
@@ -160,18 +153,3 @@ def _queue(config: Path) -> Iterator["Store"]:
             yield store
         except sqlite3.Error as error:
             raise SctError(f"cannot use the queue in {store.data_dir}: {error}") from error
-
-
-def _short(text: str) -> str:
-    if len(text) > LONGEST_REASON:
-        raise SettingsError(f"a name or a reason is limited to {LONGEST_REASON} characters")
-    return one_line(text)
-
-
-def _person(name: str) -> str:
-    """Under sudo, the login is that of the person and not of the service."""
-    try:
-        login = os.environ.get("SUDO_USER") or getpass.getuser()
-    except (KeyError, OSError):  # a container can run under a number with no name
-        login = f"user {os.getuid()}"
-    return _short(f"{name} ({login})" if name.strip() else login)

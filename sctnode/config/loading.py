@@ -3,14 +3,17 @@
 import difflib
 import tomllib
 from pathlib import Path
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from sctnode.config.errors import SettingsError
-from sctnode.config.settings import Settings, Table
+from sctnode.config.settings import Settings, SiteSettings, Table
 
 MAX_TEXT_BYTES = 1_000_000
+APPROVALS_FILE = "approvals.json"
+Kind = TypeVar("Kind", bound=Table)
 
 
 def read_text(path: Path) -> str:
@@ -26,11 +29,28 @@ def read_text(path: Path) -> str:
 
 
 def load_settings(path: Path) -> Settings:
+    return _validate(Settings, _read_document(path), path)
+
+
+def load_site_settings(path: Path) -> SiteSettings:
+    """A node's settings, or a file with only the tables that need no node."""
+    document = _read_document(path)
+    return _validate(Settings if "node" in document else SiteSettings, document, path)
+
+
+def _read_document(path: Path) -> dict[str, Any]:
     try:
         document = tomllib.loads(read_text(path))
-        return Settings.model_validate(document, context={"folder": path.absolute().parent})
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise SettingsError(f"{path} is not valid TOML: {error}") from error
+    if isinstance(ct := document.setdefault("ct", {}), dict):
+        ct.setdefault("approvals", APPROVALS_FILE)
+    return document
+
+
+def _validate(kind: type[Kind], document: dict[str, Any], path: Path) -> Kind:
+    try:
+        return kind.model_validate(document, context={"folder": path.absolute().parent})
     except ValidationError as error:
         raise SettingsError(f"{path}: {'; '.join(map(_explain, error.errors()))}") from error
 
@@ -51,7 +71,7 @@ def _explain(error: ErrorDetails) -> str:
             return f"{key} is unknown, " + (f"did you mean {close[0]}?" if close else "remove it")
         case "list_type":
             return f"{key} is a list, write [[{key}]] above each entry"
-        case "tuple_type":
+        case "tuple_type" | "frozen_set_type":
             return f'{key} is a list, write it as ["one", "two"]'
         case "value_error" if key and isinstance(error["input"], dict):
             return f"{key}: {message}"

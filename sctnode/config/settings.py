@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, model_validator
 
-from sctnode.config.checks import NEVER_ACCEPTED, Check, Sequence
+from sctnode.config.names import NEVER_ACCEPTED, Check, Companion, Sequence
 
 
 def _dicom_text(longest: int) -> AfterValidator:
@@ -33,6 +33,7 @@ def _acceptable(check: Check) -> Check:
 ShortText = Annotated[str, _dicom_text(16)]
 LongText = Annotated[str, _dicom_text(64)]
 Port = Annotated[int, Field(ge=1, le=65535, strict=True)]
+Percent = Annotated[float, Field(ge=0, le=100)]
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
 SettingsPath = Annotated[Path, AfterValidator(_beside_settings_file)]
 
@@ -51,6 +52,16 @@ class Identity(Table):
     kvp: float = Field(default=120, ge=1, le=1000)
     kernel: ShortText = "SYNTHETIC"
 
+    def by_keyword(self) -> dict[str, str]:
+        return {
+            "Manufacturer": self.manufacturer,
+            "ManufacturerModelName": self.model,
+            "StationName": self.station,
+            "ProtocolName": self.protocol,
+            "KVP": f"{self.kvp:g}",
+            "ConvolutionKernel": self.kernel,
+        }
+
 
 class CtSettings(Table):
     voxel_mm: float = Field(default=1, ge=0.5, le=3)
@@ -58,6 +69,21 @@ class CtSettings(Table):
     calibration: SettingsPath | None = None
     model: SettingsPath | None = None
     tile_memory_mb: float = Field(default=4000, gt=0)
+    mask_shell_mm: float = Field(default=0, ge=0, le=10)
+    approvals: SettingsPath | None = None  # loading a file makes it one beside that file
+
+
+class Tolerances(Table):
+    """What a model must reach, for each sequence, to be commissioned."""
+
+    min_patients: int = Field(default=8, ge=1)
+    mae_body_hu: float = Field(default=120, gt=0)
+    mae_bone_hu: float = Field(default=350, gt=0)
+    margin: Literal["MGH", "HPTI", "both"] = "both"
+    beams_percent: Percent = 95
+    spots_percent: Percent = 95
+    gamma_percent: Percent = 90
+    target_dose_percent: Percent = 1
 
 
 class CheckSettings(Table):
@@ -84,11 +110,16 @@ class Rule(Table):
 
 
 class SiteSettings(Table):
-    """What `convert` and `inspect` take from a node's settings."""
+    """The settings that also hold without a node."""
 
+    format_version: Literal[1] = 1
     ct: CtSettings = CtSettings()
     checks: CheckSettings = CheckSettings()
     rules: list[Rule] = []
+    tolerances: Tolerances = Tolerances()
+
+    def with_ct(self, **changes: object) -> Self:
+        return self.model_copy(update={"ct": self.ct.model_copy(update=changes)})
 
 
 class NodeSettings(Table):
@@ -133,10 +164,11 @@ class Destination(Table):
     identity: Identity = Identity()
     certificate: SettingsPath | None = None
     timeout_seconds: Seconds = 60
+    calibration: SettingsPath | None = None
+    companions: frozenset[Companion] = frozenset()
 
 
 class Settings(SiteSettings):
-    format_version: Literal[1] = 1
     node: NodeSettings
     sources: list[Source] = Field(min_length=1)
     destinations: list[Destination] = Field(min_length=1)

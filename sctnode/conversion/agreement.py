@@ -7,13 +7,13 @@ import numpy as np
 import SimpleITK as sitk
 from numpy.typing import NDArray
 
-from sctnode.config.checks import Check
+from sctnode.config.names import Check
 from sctnode.conversion import grid
 from sctnode.conversion.calibration import Curve
 from sctnode.conversion.findings import Finding, Verdict
 from sctnode.conversion.intensity import AIR_HU, BODY_ABOVE_HU, BONE_ABOVE_HU, SKIN_HU
-from sctnode.conversion.rays import CRANIUM_HEIGHT_MM, THROUGH_VAULT, cast_rays, cranium_centre_mm
-from sctnode.conversion.registration import register_cts
+from sctnode.conversion.rays import THROUGH_VAULT, cast_rays, cranium_centre_mm
+from sctnode.conversion.registration import cranium, register_cts
 
 MAX_DEPTH_DIFFERENCE_MM = 3.5
 MIN_BONE_DICE = 0.8
@@ -39,13 +39,10 @@ def bone_dice(first_hu: NDArray[Any], second_hu: NDArray[Any]) -> float:
 def measure_agreement(first: Conversion, second: Conversion, curve: Curve) -> Agreement:
     """Compare the crania after rigid registration, where both were scanned. Jaw and neck move."""
     centre_mm = cranium_centre_mm(first.ct, SKIN_HU)
-    top = np.flatnonzero((sitk.GetArrayViewFromImage(first.ct) > SKIN_HU).any(axis=(1, 2)))[-1]
-    ours = first.ct[:, :, max(int(top - CRANIUM_HEIGHT_MM / first.ct.GetSpacing()[2]), 0) :]
+    ours = cranium(first.ct)
     to_second = register_cts(ours, second.ct)
     theirs = sitk.Resample(second.ct, ours, to_second, sitk.sitkLinear, AIR_HU)
-    scanned = grid.field_of_view(first.mr, ours) & sitk.Resample(
-        grid.field_of_view(second.mr, second.ct), ours, to_second, sitk.sitkNearestNeighbor
-    )
+    scanned = grid.field_of_view(first.mr, ours) & grid.field_of_view(second.mr, ours, to_second)
     pair = [sitk.Mask(ct, scanned, AIR_HU) for ct in (ours, theirs)]
     our_hu, their_hu = map(sitk.GetArrayViewFromImage, pair)
     body = our_hu > BODY_ABOVE_HU

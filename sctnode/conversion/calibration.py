@@ -61,14 +61,32 @@ def load_curve(path: Path | None) -> Curve:
     if path is None:
         return CONSENSUS_HEAD
     try:
-        points = _read_points(read_text(path))
+        text = _read_sheet(path) if path.suffix.lower() == ".xlsx" else read_text(path)
+        points = _read_points(text, path.stem)
         name = re.sub(r"[^A-Za-z0-9 ._-]", "_", path.stem)[:64]
         return Curve(name, tuple(hu for hu, _ in points), tuple(spr for _, spr in points))
     except ValueError as error:
         raise SettingsError(f"calibration table {path}: {error}") from error
 
 
-def _read_points(text: str) -> list[tuple[float, float]]:
+def _read_sheet(path: Path) -> str:
+    """The rows of a workbook's one sheet, as text."""
+    import openpyxl  # slow to import, and seldom needed
+
+    try:
+        sheets = openpyxl.load_workbook(path, read_only=True, data_only=True).worksheets
+        tables = [
+            list(s.iter_rows(max_row=2 * MAX_POINTS, max_col=20, values_only=True)) for s in sheets
+        ]
+    except Exception as error:  # a parser meets damage with any kind of error
+        raise ValueError("it is missing, or no Excel workbook") from error
+    texts = ["\n".join(";".join(str(c) for c in row if c is not None) for row in t) for t in tables]
+    if len(filled := [text for text in texts if text.strip()]) != 1:
+        raise ValueError(f"it has {len(filled)} sheets with content; expected one")
+    return filled[0]
+
+
+def _read_points(text: str, name: str) -> list[tuple[float, float]]:
     points, heading = [], ""
     for line_number, line in enumerate(text.splitlines(), start=1):
         cells = _cells(line.partition("#")[0])
@@ -80,8 +98,9 @@ def _read_points(text: str) -> list[tuple[float, float]]:
         else:
             heading += line.lower()
     # The numbers of a density table are too like stopping powers to tell them apart.
+    heading += name.lower()
     if re.search(r"densit|dichte|g/c", heading) and not re.search(r"stopping|spr|rsp", heading):
-        raise ValueError("its heading says density; expected stopping-power ratios")
+        raise ValueError("its heading or name says density; expected stopping-power ratios")
     if any(second < -900 for _, second in points):  # only a CT number is that low
         points = [(hu, spr) for spr, hu in points]
     return sorted(points) if points == sorted(points, reverse=True) else points

@@ -6,9 +6,8 @@ import numpy as np
 import SimpleITK as sitk
 from numpy.typing import NDArray
 from scipy import ndimage
-from scipy.cluster.hierarchy import fclusterdata
 
-from sctnode.config.checks import Check
+from sctnode.config.names import Check
 from sctnode.conversion import grid
 from sctnode.conversion.findings import Finding, Limit, Verdict
 from sctnode.conversion.head_view import HeadView
@@ -98,6 +97,8 @@ def _percent_cut_by_padding(head: HeadView) -> float:
     points = OFFSETS_MM[THROUGH_VAULT, :-1][step]
     if len(points) < 4:
         return 0.0
+    from scipy.cluster.hierarchy import fclusterdata  # slow to import, and seldom needed
+
     patch_of = fclusterdata(points, 25, "distance")
     patches = [points[patch_of == patch] for patch in set(patch_of)]
     flat = [

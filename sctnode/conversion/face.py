@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from sctnode.config.checks import Check
+from sctnode.config.names import Check
 from sctnode.conversion.findings import Finding, Limit
 from sctnode.conversion.head_view import (
     BACKWARD_MM,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from sctnode.config.checks import Check
+from sctnode.config.names import Check
 
 
 class Verdict(StrEnum):

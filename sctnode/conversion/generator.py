@@ -48,6 +48,7 @@ class Generator:
     ) -> None:
         self._network, training, self.model_sha256 = load_model(path)
         self.sequences: list[str] = training["sequences"]
+        self.patients: list[str] | None = training.get("patients")  # marks; None if not recorded
         self.gives_uncertainty = isinstance(self._network, SliceNet)
         if isinstance(self._network, SliceNet):
             self._network.channels_last().fold_normalisation()

@@ -84,9 +84,23 @@ def bin_voxels(image: sitk.Image, up_to_mm: float) -> sitk.Image:
     return image
 
 
-def field_of_view(image: sitk.Image, grid: sitk.Image) -> sitk.Image:
+def resample_mask(
+    mask: sitk.Image, grid: sitk.Image, grid_to_mask: sitk.Transform | None = None
+) -> sitk.Image:
+    return sitk.Resample(mask, grid, grid_to_mask or sitk.Transform(), sitk.sitkNearestNeighbor)
+
+
+def field_of_view(
+    image: sitk.Image, grid: sitk.Image, grid_to_image: sitk.Transform | None = None
+) -> sitk.Image:
     """1 at the voxels of `grid` that lie within `image`, and 0 elsewhere."""
-    return resample(image_like(np.ones(image.GetSize()[::-1], np.uint8), image), grid, outside=0)
+    ones = image_like(np.ones(image.GetSize()[::-1], np.uint8), image)
+    return resample_mask(ones, grid, grid_to_image)
+
+
+def spans(mask: NDArray[Any]) -> list[NDArray[np.intp]]:
+    """The first and last index of a [z, y, x] mask along x, y and z."""
+    return [np.flatnonzero(mask.any(axis=others))[[0, -1]] for others in ((0, 1), (0, 2), (1, 2))]
 
 
 def planning_ct(sct: sitk.Image, mr: sitk.Image, voxel_mm: float, margin_mm: float) -> sitk.Image:
@@ -96,7 +110,6 @@ def planning_ct(sct: sitk.Image, mr: sitk.Image, voxel_mm: float, margin_mm: flo
     not_air = sitk.GetArrayViewFromImage(sct) > AIR_HU
     if not not_air.any():
         raise SctError("the network finds no tissue in the MR")
-    spans = [np.flatnonzero(not_air.any(axis=others)) for others in ((0, 1), (0, 2), (1, 2))]
-    box = points_mm(sct, list(itertools.product(*(span[[0, -1]] for span in spans))))
+    box = points_mm(sct, list(itertools.product(*spans(not_air))))
     padded = np.stack([box.min(axis=0) - margin_mm, box.max(axis=0) + margin_mm])
     return resample(sct, grid_around(padded, sct.GetOrigin(), voxel_mm), outside=AIR_HU)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from pydicom import uid
 
-from sctnode.config.checks import Check
+from sctnode.config.names import Check
 from sctnode.conversion.findings import Finding, Verdict
 from sctnode.dicom_io.frames import Frame
 from sctnode.dicom_io.stacks import Stack

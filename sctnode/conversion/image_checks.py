@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sctnode.config.checks import Check
+from sctnode.config.names import Check
 from sctnode.conversion.coverage import check_coverage
 from sctnode.conversion.face import check_face
 from sctnode.conversion.findings import Finding, Limit

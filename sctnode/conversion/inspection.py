@@ -9,8 +9,8 @@ from pathlib import Path
 
 from pydicom.uid import UID
 
-from sctnode.config.checks import Check
 from sctnode.config.errors import SctError
+from sctnode.config.names import Check
 from sctnode.conversion.choice import choose
 from sctnode.conversion.findings import Finding, Verdict
 from sctnode.conversion.head_view import HeadView

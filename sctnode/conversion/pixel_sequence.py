@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import ndimage
 
-from sctnode.config.checks import Sequence
+from sctnode.config.names import Sequence
 from sctnode.conversion.head_view import DEPTH_MM, HeadView, between, distance_mm
 from sctnode.conversion.sequence import UNKNOWN, Detection
 

@@ -29,8 +29,10 @@ def predict_planes(
     if not uncertainty:
         return hu
     # What each vote expects of its own error, and how far it is from the result.
-    doubt = torch.stack([torch.hypot(vote[1:], vote[:1] - hu) for vote in votes])
-    return torch.cat([hu, doubt.mean(dim=0)])
+    doubt = torch.zeros_like(hu)
+    for vote in votes:
+        doubt += vote[1:].hypot_(vote[:1].sub_(hu))
+    return torch.cat([hu, doubt.div_(len(votes))])
 
 
 def _sweep(network: SliceNet, volume: Tensor, plane: int, outputs: int) -> Tensor:

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
-from sctnode.config.checks import NEVER_ACCEPTED, Check
+from sctnode.config.names import NEVER_ACCEPTED, Check
 from sctnode.config.settings import Rule, SiteSettings, Source
 from sctnode.dicom_io.stacks import Stack
 

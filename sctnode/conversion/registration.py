@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from sctnode.config.errors import SctError
 from sctnode.conversion import grid
 from sctnode.conversion.intensity import SKIN_HU, TISSUE_THRESHOLD
-from sctnode.conversion.rays import cranium_centre_mm
+from sctnode.conversion.rays import CRANIUM_HEIGHT_MM, cranium_centre_mm
 
 NODS_DEGREES = (0, -20, 20)  # the turn that differs most between a head coil and a CT's headrest
 CT_WINDOW_HU = (-300, 1200)  # hides the headrest's foam, and metal
@@ -24,8 +24,16 @@ def register_rigidly(mr: sitk.Image, ct: sitk.Image) -> sitk.Euler3DTransform:
 
 
 def register_cts(fixed: sitk.Image, moving: sitk.Image) -> sitk.Euler3DTransform:
-    """The transform from points of the first CT to points of the second."""
+    """The transform from points of the first CT to points of the second, by their crania."""
+    fixed = cranium(fixed)
     return _register(_windowed(fixed), cranium_centre_mm(fixed, SKIN_HU), moving)
+
+
+def cranium(ct: sitk.Image) -> sitk.Image:
+    """The upper slices of a CT in patient orientation. Jaw and neck move between scans."""
+    top = grid.spans(sitk.GetArrayViewFromImage(ct) > SKIN_HU)[2][1]
+    upper: sitk.Image = ct[:, :, max(int(top - CRANIUM_HEIGHT_MM / ct.GetSpacing()[2]), 0) :]
+    return upper
 
 
 def _register(

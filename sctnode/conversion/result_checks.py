@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import SimpleITK as sitk
 
-from sctnode.config.checks import Check
+from sctnode.config.names import Check
 from sctnode.conversion.findings import Finding, Limit
 from sctnode.conversion.intensity import AIR_HU, SKIN_HU
 from sctnode.conversion.rays import (

@@ -7,7 +7,7 @@ from typing import Any
 
 import SimpleITK as sitk
 
-from sctnode.config.checks import NEVER_ACCEPTED
+from sctnode.config.names import NEVER_ACCEPTED
 from sctnode.conversion.findings import Finding, Verdict
 from sctnode.conversion.sequence import Detection
 from sctnode.dicom_io.frames import Frame

@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 
-from sctnode.config.checks import Sequence
+from sctnode.config.names import Sequence
 from sctnode.dicom_io.frames import Frame
 
 _NOT_ANATOMY_TYPES = re.compile(

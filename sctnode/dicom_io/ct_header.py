@@ -1,11 +1,13 @@
 """The attributes that all slices of a synthetic CT share. docs/dicom-output.md lists them."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 from importlib.metadata import version
 
 import pydicom
 from pydicom import Dataset
+from pydicom.datadict import dictionary_VR
 
 from sctnode.config.settings import Identity
 from sctnode.dicom_io.files import read_header
@@ -35,6 +37,7 @@ class Provenance:
     """How the CT was made, and how its HU become stopping power."""
 
     sequence: str
+    commissioning: str | None  # the site's approval of this model, curve and sequence
     accepted_checks: Sequence[str]
     acceptances: Sequence[str]  # each accepted finding, and who accepted it
     model_sha256: str
@@ -47,7 +50,7 @@ class Provenance:
 def ct_header(source: Stack, identity: Identity, provenance: Provenance) -> Dataset:
     mr = read_header(source.first.path).dataset
     ct = Dataset()
-    _copy_patient_and_study(ct, mr, source.fingerprint)
+    copy_patient_and_study(ct, mr, source.fingerprint)
     ct.SeriesNumber = SERIES_NUMBER_OFFSET + int(source.first.number("SeriesNumber")) % 10**9
     _describe_ct(ct, identity, provenance)
     _refer_to_source(ct, source)
@@ -57,7 +60,7 @@ def ct_header(source: Stack, identity: Identity, provenance: Provenance) -> Data
 def anonymous_ct_header(content_hash: str, identity: Identity, provenance: Provenance) -> Dataset:
     """For a volume that came with no DICOM header, and so belongs to no known patient."""
     ct = Dataset()
-    _copy_patient_and_study(ct, Dataset(), content_hash)
+    copy_patient_and_study(ct, Dataset(), content_hash)
     ct.PatientName, ct.PatientID = "Unidentified^Volume", f"VOLUME-{content_hash[:12]}"
     ct.SeriesNumber = SERIES_NUMBER_OFFSET
     _describe_ct(ct, identity, provenance)
@@ -77,12 +80,12 @@ def mark_as_replacement(ct: Dataset, series_uids: Sequence[str]) -> None:
         related.PurposeOfReferenceCodeSequence = []
 
 
-def _copy_patient_and_study(ct: Dataset, mr: Dataset, scan_hash: str) -> None:
+def copy_patient_and_study(ct: Dataset, mr: Dataset, scan_hash: str) -> None:
     for keyword in _REQUIRED_FROM_MR.split():
-        setattr(ct, keyword, None)
+        ct.add_new(keyword, dictionary_VR(keyword), None)
     for keyword in (_REQUIRED_FROM_MR + _OPTIONAL_FROM_MR).split():
         if mr.get(keyword):
-            ct.add(mr[keyword])
+            ct.add(copy(mr[keyword]))
     for keyword in "StudyInstanceUID", "FrameOfReferenceUID":  # a CT is invalid without them
         setattr(ct, keyword, ct.get(keyword) or derived_uid(keyword, scan_hash))
     if "DeidentificationMethod" in ct and mr.get("PatientIdentityRemoved"):
@@ -98,19 +101,16 @@ def _describe_ct(ct: Dataset, identity: Identity, provenance: Provenance) -> Non
     ct.ImageType = ["DERIVED", "SECONDARY", "AXIAL"]
     ct.SyntheticData = "YES"
     # The warning comes first, as planning systems cut long descriptions short.
-    ct.SeriesDescription = f"NOT COMMISSIONED synthetic CT from {provenance.sequence}"
+    name = "Synthetic CT" if provenance.commissioning else "NOT COMMISSIONED synthetic CT"
+    ct.SeriesDescription = f"{name} from {provenance.sequence}"
     ct.DerivationDescription = "Synthetic CT, computed from MR by a neural network."
     ct.BodyPartExamined = "HEAD"
     ct.AcquisitionNumber = None
     ct.RescaleIntercept, ct.RescaleSlope, ct.RescaleType = "0", "1", "HU"
     ct.WindowCenter, ct.WindowWidth = "300", "2000"
 
-    ct.Manufacturer = identity.manufacturer
-    ct.ManufacturerModelName = identity.model
-    ct.StationName = identity.station
-    ct.ProtocolName = identity.protocol
-    ct.KVP = decimals(identity.kvp)
-    ct.ConvolutionKernel = identity.kernel
+    for keyword, value in identity.by_keyword().items():
+        setattr(ct, keyword, value)
 
     equipment = Dataset()
     equipment.PurposeOfReferenceCodeSequence = [_dcm_code("109100", "Synthesizing Equipment")]
@@ -129,8 +129,9 @@ def _add_calibration(ct: Dataset, provenance: Provenance) -> None:
     block.add_new(0x03, "DS", decimals(*provenance.curve_hu))
     block.add_new(0x04, "DS", decimals(*provenance.curve_spr))
     block.add_new(0x05, "LO", provenance.model_sha256)
+    status = f". {provenance.commissioning}" if provenance.commissioning else ", NOT COMMISSIONED"
     ct.ImageComments = (
-        f"Synthetic CT, NOT COMMISSIONED. Use the stopping-power curve {provenance.curve_name} "
+        f"Synthetic CT{status}. Use the stopping-power curve {provenance.curve_name} "
         f"(SHA-256 {provenance.curve_sha256[:12]}). Model SHA-256 {provenance.model_sha256[:12]}."
     )
 

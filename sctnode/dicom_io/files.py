@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from pydicom import Dataset, uid
+from pydicom import Dataset, dcmread, uid
 from pydicom.filereader import read_dataset, read_preamble
 
 from sctnode.config.errors import SctError
@@ -66,6 +66,23 @@ def open_data_set(source: Path | bytes) -> Iterator[tuple[BinaryIO, Dataset]]:
         if len(inflated) == MAX_INFLATED_BYTES:
             raise SctError(f"the file inflates to over {MAX_INFLATED_BYTES:,} bytes")
         yield io.BytesIO(inflated), meta
+
+
+@contextmanager
+def reading_object(path: Path, sop_class: uid.UID) -> Iterator[Dataset]:
+    """A whole object of this class. Whatever goes wrong in the block is blamed on the file."""
+    try:
+        with open_data_set(path):  # which refuses what would inflate too far
+            dataset = dcmread(path, force=True)
+        if (found := dataset.SOPClassUID) != sop_class:
+            raise SctError(f"it is {found.name}; expected {sop_class.name}")
+        yield dataset
+    except OSError as error:
+        raise SctError(f"cannot read {path.name}: {error.strerror or 'it is damaged'}") from error
+    except SctError as error:
+        raise SctError(f"cannot use {path.name}: {error}") from error
+    except Exception as error:  # a parser meets damage with any kind of error
+        raise SctError(f"{path.name} is no complete {sop_class.name}: {error!s:.200}") from error
 
 
 def read_header(source: Path | bytes, last_tag: int = _LAST_BEFORE_PIXELS) -> Header:

@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 from numpy.typing import NDArray
 
 from sctnode.conversion import grid
 from sctnode.conversion.head import standard_image
 from sctnode.conversion.intensity import BONE_ABOVE_HU, SKIN_HU
 
-MR_WINDOW = (0, 2.3)
+MR_WINDOW, CT_WINDOW = (0, 2.3), (-1000, 1600)
 
 
-def _planes(voxels: NDArray[Any], centre: NDArray[Any]) -> list[NDArray[Any]]:
+def planes(voxels: NDArray[Any], centre: NDArray[Any]) -> list[NDArray[Any]]:
     z, y, x = centre.astype(int)
     return [voxels[z], voxels[::-1, y], voxels[::-1, :, x]]
 
@@ -24,12 +24,12 @@ def save_overlay(mr: sitk.Image, ct: sitk.Image, path: Path) -> None:
     """The CT's bone and skin as lines on a normalised MR of the same grid."""
     signal, hu = sitk.GetArrayFromImage(mr), sitk.GetArrayFromImage(ct)
     centre = np.median(np.argwhere(signal > signal.mean()), axis=0)
-    views = zip(_planes(signal, centre), _planes(hu, centre), strict=True)
-    planes = [view for view in views if min(view[0].shape) > 1]
-    figure = Figure(figsize=(5 * len(planes), 5.3), facecolor="black", layout="constrained")
+    views = zip(planes(signal, centre), planes(hu, centre), strict=True)
+    shown = [view for view in views if min(view[0].shape) > 1]
+    figure = Figure(figsize=(5 * len(shown), 5.3), facecolor="black", layout="constrained")
     figure.suptitle("MR, with the CT's bone in orange and its skin in blue", color="white")
     for panel, (grey, lines) in zip(
-        figure.subplots(1, len(planes), squeeze=False)[0], planes, strict=True
+        figure.subplots(1, len(shown), squeeze=False)[0], shown, strict=True
     ):
         panel.imshow(grey, cmap="gray", clim=MR_WINDOW)
         panel.contour(
@@ -40,22 +40,27 @@ def save_overlay(mr: sitk.Image, ct: sitk.Image, path: Path) -> None:
 
 
 def save_picture(mr: sitk.Image, ct: sitk.Image | None, path: Path) -> None:
+    figure = Figure(figsize=(9, 3.6 if ct is None else 7.2), layout="constrained")
+    draw_mr_and_ct(figure, mr, ct)
+    figure.savefig(path, dpi=110)
+
+
+def draw_mr_and_ct(figure: Figure | SubFigure, mr: sitk.Image, ct: sitk.Image | None) -> None:
     """`ct` is axial with cubic voxels. The patient's left is on the right, as radiologists read."""
     mr = standard_image(mr)
     axial = grid.grid_around(grid.corners_mm(mr), mr.GetOrigin(), 1.5) if ct is None else ct
     signal = sitk.GetArrayFromImage(grid.resample(mr, axial, outside=0))
     views, landmark = [("MR", signal, MR_WINDOW)], signal >= signal.mean()
     if ct is not None:
-        views.append(("Synthetic CT", hu := sitk.GetArrayFromImage(ct), (-1000, 1600)))
+        views.append(("Synthetic CT", hu := sitk.GetArrayFromImage(ct), CT_WINDOW))
         landmark = bone if (bone := hu > BONE_ABOVE_HU).any() else landmark
     centre = np.median(np.argwhere(landmark), axis=0)
     depth, rows, columns = signal.shape
-    figure = Figure(figsize=(9, 3.6 * len(views)), facecolor="black", layout="constrained")
+    figure.set_facecolor("black")
     widths = columns * depth / rows, columns, rows
     axes = figure.subplots(len(views), 3, width_ratios=widths, squeeze=False)
     for row, (name, voxels, window) in zip(axes, views, strict=True):
-        for panel, plane in zip(row, _planes(voxels, centre), strict=True):
+        for panel, plane in zip(row, planes(voxels, centre), strict=True):
             panel.imshow(plane, cmap="gray", clim=window)
             panel.set_axis_off()
         row[0].set_title(name, color="white", loc="left")
-    figure.savefig(path, dpi=110)

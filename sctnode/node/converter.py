@@ -27,7 +27,7 @@ class ConversionCrashed(SctError):
 class Converter:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._hashes: dict[str, str] = {}
+        self._hashes: list[str] = []
         self._avoid_gpu = False
         self.hardware = ""
         self.fault = ""  # why it cannot start again

@@ -3,8 +3,8 @@
 import json
 from datetime import UTC, datetime
 
-from sctnode.config.checks import NEVER_ACCEPTED
 from sctnode.config.errors import HeldError, SctError
+from sctnode.config.names import NEVER_ACCEPTED
 from sctnode.node.jobs import reopen
 from sctnode.node.states import TRANSITIONS, State
 from sctnode.node.store import Store, audit, audited_hashes, get_job, move, update_job

@@ -10,10 +10,10 @@ from sctnode.node.states import State
 from sctnode.node.store import Store, audit, audited, audited_hashes, get_job, move, update_job
 
 MAX_RETRY_SECONDS = 60
-# Those of a job's present CT that are still to be made.
+# Those of a job's present CT, or of a held job's report, that are still to be made.
 WAITING = """
-    deliveries JOIN jobs ON jobs.id = job_id AND state = 'sending' AND delivered IS NULL
-    AND jobs.stack_fingerprint = deliveries.stack_fingerprint
+    deliveries JOIN jobs ON jobs.id = job_id AND delivered IS NULL AND deliveries.stack_fingerprint
+    = CASE state WHEN 'sending' THEN jobs.stack_fingerprint WHEN 'held' THEN hold_report END
 """
 
 
@@ -29,17 +29,19 @@ class Delivery(NamedTuple):
     series_uid: str
     folder: str
     attempts: int
+    is_report: bool
 
 
 def queue_series(
-    db: sqlite3.Connection, job_id: int, stack_fingerprint: str, series: Mapping[str, Series]
+    db: sqlite3.Connection, job_id: int, key: str, series: Mapping[str, Series], is_report: bool
 ) -> None:
     db.executemany(
-        "INSERT INTO deliveries (job_id, stack_fingerprint, destination, series_uid, folder)"
-        " VALUES (?, ?, ?, ?, ?)",
-        [(job_id, stack_fingerprint, title, *each) for title, each in series.items()],
+        "INSERT INTO deliveries"
+        " (job_id, stack_fingerprint, is_report, destination, series_uid, folder)"
+        " VALUES (?, ?, ?, ?, ?, ?)",
+        [(job_id, key, is_report, title, *each) for title, each in series.items()],
     )
-    update_job(db, job_id, stack_fingerprint=stack_fingerprint)
+    update_job(db, job_id, **{"hold_report" if is_report else "stack_fingerprint": key})
     _finish_if_delivered(db, job_id)
 
 
@@ -56,8 +58,8 @@ def due_delivery(store: Store, destination: str) -> Delivery | None:
     with store.transaction(writes=False) as db:
         row = db.execute(
             "SELECT deliveries.id, job_id, destination, series_uid, folder,"
-            f" deliveries.attempts FROM {WAITING} WHERE destination = ? AND next_attempt <= ?"
-            " ORDER BY next_attempt, job_id",
+            f" deliveries.attempts, is_report FROM {WAITING} WHERE destination = ?"
+            " AND next_attempt <= ? ORDER BY next_attempt, job_id",
             [destination, time.time()],
         ).fetchone()
         return Delivery(*row) if row else None
@@ -71,7 +73,7 @@ def begin_sending(store: Store, delivery: Delivery) -> bool:
         ).fetchone():
             return False
         details = {"destination": delivery.destination, "series_uid": delivery.series_uid}
-        if details not in audited(db, delivery.job_id, "send"):
+        if not delivery.is_report and details not in audited(db, delivery.job_id, "send"):
             audit(db, delivery.job_id, "send", **details)
         return True
 
@@ -85,7 +87,8 @@ def delivery_succeeded(store: Store, delivery: Delivery, warning: str) -> None:
         )
         details = {"destination": delivery.destination, "series_uid": delivery.series_uid}
         hashes = audited_hashes(db, delivery.job_id, delivery.series_uid)
-        audit(db, delivery.job_id, "delivery", **details, warning=warning, **hashes)
+        event = "report" if delivery.is_report else "delivery"
+        audit(db, delivery.job_id, event, **details, warning=warning, **hashes)
         _finish_if_delivered(db, delivery.job_id)
 
 

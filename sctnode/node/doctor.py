@@ -13,6 +13,7 @@ from pydicom.uid import CTImageStorage, ImplicitVRLittleEndian
 
 from sctnode.config.errors import SctError
 from sctnode.config.settings import Destination, NodeSettings, Settings
+from sctnode.conversion.approvals import load_approvals
 from sctnode.conversion.calibration import load_curve
 from sctnode.conversion.pipeline import Pipeline
 from sctnode.node.data_dir import is_running
@@ -33,7 +34,7 @@ def examine(settings: Settings) -> Iterator[tuple[str, bool, str]]:
         "queue": partial(_queue, settings),
         "ports": partial(_ports, settings),
         "certificates": partial(_certificates, settings),
-        "calibration": lambda: load_curve(settings.ct.calibration).name,
+        "calibration": partial(_curves, settings),
         "model and device": partial(_model, settings),
     }
     for destination in settings.destinations:
@@ -91,6 +92,17 @@ def _certificates(settings: Settings) -> str:
     if (key := settings.node.key) and key.stat().st_mode & 0o007:
         raise SctError(f"everyone can read {key}; run chmod o= on it")
     return f"{len(trusted)} of peers" if trusted or key else "none, so nothing is encrypted"
+
+
+def _curves(settings: Settings) -> str:
+    curves = {
+        d.ae_title: load_curve(d.calibration or settings.ct.calibration)
+        for d in settings.destinations
+    }
+    approved = len(load_approvals(settings.ct.approvals).approvals)
+    return ", ".join(
+        [*(f"{c.name} for {title}" for title, c in curves.items()), f"{approved} approval(s)"]
+    )
 
 
 def _model(settings: Settings) -> str:

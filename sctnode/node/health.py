@@ -43,7 +43,9 @@ def queue_problems(summary: Summary) -> list[str]:
     for title, backlog in summary.destinations.items():
         if backlog.oldest_seconds > STUCK_SECONDS:
             minutes = backlog.oldest_seconds / 60
-            found.append(f"a CT has waited {minutes:.0f} minutes for {title}: {backlog.message}")
+            found.append(
+                f"a series has waited {minutes:.0f} minutes for {title}: {backlog.message}"
+            )
     if failed := summary.states[State.FAILED].count:
         found.append(f"{failed} job(s) have failed; retry or reject them")
     return found

@@ -51,6 +51,13 @@ class Result:
     scans: list[dict[str, Any]] = field(default_factory=list)
     hashes: Mapping[str, str] = field(default_factory=dict)  # of input, model and curve
     series: Mapping[str, Series] = field(default_factory=dict)  # by destination
+    curves: Mapping[str, str] = field(default_factory=dict)  # the hash of each series's
+
+    @property
+    def key(self) -> str:
+        """What a destination gets once: a stack's CT, or the report on why it is held."""
+        stack = self.stack_fingerprint or ""
+        return " ".join([stack, *self.held_by]) if self.state == State.HELD else stack
 
 
 def has_instance(store: Store, instance: Instance) -> bool:
@@ -183,14 +190,13 @@ def finish_conversion(store: Store, job_id: int, result: Result) -> bool:
         db.execute("REPLACE INTO reports VALUES (?, ?)", [job_id, json.dumps(result.scans)])
         findings = [f for scan in result.scans if scan["chosen"] for f in scan["findings"]]
         decision = {"state": result.state, "stack": stack, "findings": findings}
-        decision["series"] = sorted({series.uid for series in result.series.values()})
-        audit(db, job_id, "decision", **decision, **result.hashes)
+        audit(db, job_id, "decision", **decision, series=result.curves, **result.hashes)
         reason = result.reason
         if result.state != State.SENDING and earlier_series(db, job["study_uid"]):
             reason = f"A CT of this study was sent before; check it. {reason}"
         move(db, job_id, result.state, reason)
-        if result.state == State.SENDING and stack:
-            queue_series(db, job_id, stack, result.series)
+        if result.state in (State.SENDING, State.HELD):
+            queue_series(db, job_id, result.key, result.series, result.state == State.HELD)
         return True
 
 

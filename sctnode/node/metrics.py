@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, Pro
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from sctnode.config.checks import Check
+from sctnode.config.names import Check
 from sctnode.config.settings import Settings
 from sctnode.node.health import free_bytes
 from sctnode.node.views import Summary

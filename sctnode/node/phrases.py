@@ -23,7 +23,9 @@ def progress_lines(job: dict[str, Any]) -> list[str]:
 
 
 def _in_words(delivery: dict[str, Any]) -> str:
-    if delivery["delivered"]:
+    if delivery["is_report"]:
+        status = "has the report" if delivery["delivered"] else "is waiting for the report"
+    elif delivery["delivered"]:
         status = f"has series {delivery['series_uid']}"
     elif delivery["replaced"]:
         status = f"may have part of series {delivery['series_uid']}"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from pydicom.filereader import read_file_meta_info
-from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian
+from pydicom.uid import UID, ExplicitVRLittleEndian, ImplicitVRLittleEndian
 from pynetdicom import AE, evt
 from pynetdicom.association import Association
 from pynetdicom.status import STORAGE_SERVICE_CLASS_STATUS, code_to_category
@@ -17,6 +17,7 @@ from sctnode.node.transport import Line, cut, keep_answers_for_sender
 CONNECT_TIMEOUT_SECONDS = 10
 # A UID is derived from its content, so a destination that has it has this very slice.
 DUPLICATE_INSTANCE = 0x0111
+OUT_OF_RESOURCES = 0xA700
 SYNTAXES = ImplicitVRLittleEndian, ExplicitVRLittleEndian
 
 
@@ -30,33 +31,31 @@ class Sender:
             self._tls = tls_context(node, self._certificates, serves=False)
 
     def send(self, files: Sequence[Path], may_begin: Callable[[], bool] = lambda: True) -> str:
-        """Store every file, or raise SctError. Return the destination's warnings, if any."""
+        """Store the files, or raise SctError. Return the destination's warnings, if any.
+
+        A destination may turn down the companions, which are of other classes than the first file.
+        """
         if not files:
             raise SctError("there are no files to send")
-        metas = map(read_file_meta_info, files)
-        association = self.associate(
-            {(m.MediaStorageSOPClassUID, m.TransferSyntaxUID) for m in metas}
-        )
+        kinds = [
+            (m.MediaStorageSOPClassUID, m.TransferSyntaxUID)
+            for m in map(read_file_meta_info, files)
+        ]
+        association = self.associate(kinds)
         warnings = set()
         try:
             if not may_begin():
                 raise SctError("the job changed before the first slice was sent")
-            for number, file in enumerate(files, start=1):
+            for number, (file, (sop_class, _)) in enumerate(
+                zip(files, kinds, strict=True), start=1
+            ):
                 place = f"instance {number} of {len(files)}"
-                answer = association.send_c_store(file) if association.is_established else None
-                if answer is None or "Status" not in answer:
-                    raise SctError(f"the association broke off or timed out at {place}")
-                category = code_to_category(answer.Status)
-                _, meaning = STORAGE_SERVICE_CLASS_STATUS.get(answer.Status, (None, "unknown"))
-                if category == "Warning" or answer.Status == DUPLICATE_INSTANCE:  # it is stored
-                    warnings.add(f"warning 0x{answer.Status:04X} ({meaning})")
-                elif category != "Success":
-                    raise SctError(f"{place} was refused with 0x{answer.Status:04X} ({meaning})")
+                warnings.add(_store(association, file, sop_class, place, sop_class == kinds[0][0]))
         except BaseException:
             association.abort()  # a release would tell the destination that the series is whole
             raise
         association.release()
-        return "; ".join(sorted(warnings))
+        return "; ".join(sorted(warnings - {""}))
 
     def abandon(self) -> None:
         """Break off the send under way, from another thread."""
@@ -98,3 +97,26 @@ class Sender:
         self._line = line = Line(event.assoc, self.destination.timeout_seconds)
         if self._tls and peer_certificate(line.connection) not in self._certificates:
             cut(line.connection)  # it was only issued by the one that we know
+
+
+def _store(
+    association: Association, file: Path, sop_class: UID, place: str, is_needed: bool
+) -> str:
+    """Return the warning, if there is one."""
+    if all(context.abstract_syntax != sop_class for context in association.accepted_contexts):
+        if is_needed:
+            raise SctError(f"it does not take {sop_class.name}")
+        return f"it does not take {sop_class.name}"
+    answer = association.send_c_store(file) if association.is_established else None
+    if answer is None or "Status" not in answer:
+        raise SctError(f"the association broke off or timed out at {place}")
+    category = code_to_category(answer.Status)
+    _, meaning = STORAGE_SERVICE_CLASS_STATUS.get(answer.Status, (None, "unknown"))
+    status = f"0x{answer.Status:04X} ({meaning})"
+    if category == "Success":
+        return ""
+    if category == "Warning" or answer.Status == DUPLICATE_INSTANCE:  # it is stored
+        return f"warning {status}"
+    if is_needed or answer.Status >> 8 == OUT_OF_RESOURCES >> 8:  # which passes
+        raise SctError(f"{place} was refused with {status}")
+    return f"{sop_class.name} was refused with {status}"

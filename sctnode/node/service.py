@@ -134,7 +134,7 @@ class Tasks:
                 self._counters.failures.labels("send").inc()
                 deliveries.delivery_failed(store, delivery, str(error))
             else:
-                message = f"job {job_id}: {title} has {len(files)} slices {warning}".strip()
+                message = f"job {job_id}: {title} has {len(files)} file(s) {warning}".strip()
                 log.log(logging.WARNING if warning else logging.INFO, "%s", message, extra=about)
                 self._counters.stage_seconds.labels("send").observe(time.monotonic() - started)
                 deliveries.delivery_succeeded(store, delivery, warning)

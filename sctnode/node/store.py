@@ -106,4 +106,5 @@ def audited_hashes(db: sqlite3.Connection, job_id: int, series_uid: str = "") ->
     decisions = audited(db, job_id, "decision")
     makers = [decision for decision in decisions if series_uid in decision.get("series", ())]
     decision = [{}, *(makers or decisions)][-1]
-    return {key: value for key, value in decision.items() if key.endswith("_sha256")}
+    hashes = {key: value for key, value in decision.items() if key.endswith("_sha256")}
+    return hashes | ({"curve_sha256": decision["series"][series_uid]} if makers else {})

@@ -19,9 +19,11 @@ _JOBS = """
 # The present CT's, and of earlier CTs those that may have reached their destination.
 _DELIVERIES = """
     SELECT job_id, destination, series_uid, deliveries.attempts, delivered, message,
-    jobs.stack_fingerprint != deliveries.stack_fingerprint AS replaced
+    is_report, deliveries.stack_fingerprint IS NOT
+    iif(is_report, iif(state = 'held', hold_report, NULL), jobs.stack_fingerprint) AS replaced
     FROM deliveries JOIN jobs ON jobs.id = job_id
-    WHERE job_id IN (SELECT value FROM json_each(?)) AND (NOT replaced OR deliveries.attempts > 0)
+    WHERE job_id IN (SELECT value FROM json_each(?))
+    AND (NOT replaced OR deliveries.attempts > 0 AND NOT is_report)
     ORDER BY deliveries.id
 """
 
@@ -66,7 +68,7 @@ def _select(store: Store, where: str, *parameters: object) -> list[dict[str, Any
             for row in db.execute(f"{_JOBS} {where}", parameters)
         }
         for row in db.execute(_DELIVERIES, [json.dumps(list(jobs))]):
-            delivery = dict(row) | {"replaced": bool(row["replaced"])}
+            delivery = dict(row) | {key: bool(row[key]) for key in ("is_report", "replaced")}
             jobs[delivery.pop("job_id")]["deliveries"].append(delivery)
     return list(jobs.values())
 

@@ -14,8 +14,8 @@ from typing import Any
 import jinja2
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from sctnode.config.checks import NEVER_ACCEPTED
 from sctnode.config.errors import SctError
+from sctnode.config.names import NEVER_ACCEPTED
 from sctnode.config.settings import Settings
 from sctnode.node import views
 from sctnode.node.converter import Converter

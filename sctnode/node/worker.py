@@ -2,6 +2,7 @@
 
 import hashlib
 import uuid
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -10,12 +11,17 @@ from pathlib import Path
 from pydicom.uid import ImplicitVRLittleEndian
 
 from sctnode.config.errors import SctError
+from sctnode.config.names import Companion
 from sctnode.config.settings import Destination, Settings
+from sctnode.conversion.approvals import load_approvals
+from sctnode.conversion.calibration import load_curve
 from sctnode.conversion.findings import Verdict
-from sctnode.conversion.pipeline import Outcome, Pipeline, SyntheticCt
+from sctnode.conversion.pipeline import Outcome, Pipeline
 from sctnode.conversion.policy import Policy, Release
+from sctnode.conversion.synthetic_ct import SyntheticCt
 from sctnode.dicom_io.stacks import Stack, group_by
 from sctnode.dicom_io.staging import staged
+from sctnode.evaluation.companions import write_companions, write_hold_report
 from sctnode.evaluation.picture import save_picture
 from sctnode.node.deliveries import Series
 from sctnode.node.jobs import Result, Task
@@ -27,10 +33,14 @@ class Worker:
         self._settings, self._data_dir = settings, settings.node.data_dir
         self._pipeline = Pipeline(settings)
         self.generator = self._pipeline.generator
-        self.hashes = {
-            "model_sha256": self.generator.model_sha256,
-            "curve_sha256": self._pipeline.curve.sha256,
+        self._curves = {
+            d.ae_title: load_curve(d.calibration) if d.calibration else self._pipeline.curve
+            for d in settings.destinations
         }
+        load_approvals(settings.ct.approvals)  # a damaged file stops the start, and not each job
+        # A converter that is started again must find the same.
+        self.hashes = [self.generator.model_sha256, self._pipeline.curve.sha256]
+        self.hashes += [curve.sha256 for curve in self._curves.values()]
         self._outcome: Outcome | None = None
 
     def convert(self, task: Task) -> Result:
@@ -47,22 +57,30 @@ class Worker:
         assert isinstance(stack, Stack)
         # The files are named by their content.
         names = "\n".join(sorted({frame.path.stem for frame in stack.frames}))
-        hashes = {"input_sha256": hashlib.sha256(names.encode()).hexdigest(), **self.hashes}
+        hashes = {
+            "input_sha256": hashlib.sha256(names.encode()).hexdigest(),
+            "model_sha256": self.generator.model_sha256,
+            "curve_sha256": self._pipeline.curve.sha256,
+        }
         held_by = sorted({str(finding.check) for finding in outcome.chosen.obstacles})
         result = Result(State.HELD, outcome.reason, stack.fingerprint, held_by, scans, hashes)
         if stack.fingerprint == task.rejected_stack:
             return replace(result, state=State.REJECTED, reason="Its best scan was rejected.")
-        if outcome.ct is None:
-            return result
+        if outcome.ct:
+            result = replace(result, state=State.SENDING)
         match = policy.rule_for(stack, "destinations")
         titles = match[1].destinations if match else None
         waiting = [
             destination
             for destination in self._settings.destinations
             if (titles is None or destination.ae_title in titles)
-            and (stack.fingerprint, destination.ae_title) not in task.served
+            and (result.key, destination.ae_title) not in task.served
         ]
-        return replace(result, state=State.SENDING, series=self._write(task, outcome.ct, waiting))
+        if outcome.ct is None:
+            return replace(result, series=self._write_report(task, outcome, waiting))
+        series = self._write_ct(task, outcome, outcome.ct, waiting)
+        curves = {each.uid: self._curves[title].sha256 for title, each in series.items()}
+        return replace(result, series=series, curves=curves)
 
     def _policy(self, task: Task) -> Policy:
         by_title = {source.ae_title: source for source in reversed(self._settings.sources)}
@@ -78,21 +96,35 @@ class Worker:
         }
         return replace(self._pipeline.policy, senders=senders, releases=releases)
 
-    def _write(self, task: Task, ct: SyntheticCt, waiting: list[Destination]) -> dict[str, Series]:
+    def _write_ct(
+        self, task: Task, outcome: Outcome, ct: SyntheticCt, waiting: list[Destination]
+    ) -> dict[str, Series]:
         """Write the CT to the outbox, once for the destinations that get the same bytes."""
-        alike = group_by(
-            waiting, lambda d: (d.identity, tuple(task.sent_before.get(d.ae_title, ())))
-        )
+
+        def form(to: Destination) -> Hashable:
+            earlier = tuple(task.sent_before.get(to.ae_title, ()))
+            return to.identity, self._curves[to.ae_title], to.companions, earlier
+
         series: dict[str, Series] = {}
-        for (identity, earlier), destinations in alike.items():
-            folder = f"outbox/{task.job_id}-{uuid.uuid4().hex[:12]}"
-            with staged(self._data_dir / folder) as draft:
+        for (identity, curve, companions, earlier), alike in group_by(waiting, form).items():
+            its_ct = replace(ct, curve=curve)
+            with staged(self._data_dir / (folder := _new_folder(task))) as draft:
                 # Every destination must take implicit VR, so the stored bytes go out unchanged.
-                uid = ct.write_dicom(draft, identity, ImplicitVRLittleEndian, replaces=earlier)
-            series |= {
-                destination.ae_title: Series(str(uid), folder) for destination in destinations
-            }
+                uid = its_ct.write_dicom(draft, identity, ImplicitVRLittleEndian, earlier)
+                if companions:
+                    shell_mm = self._settings.ct.mask_shell_mm
+                    write_companions(outcome, its_ct, draft, companions, shell_mm)
+            series |= {destination.ae_title: Series(str(uid), folder) for destination in alike}
         return series
+
+    def _write_report(
+        self, task: Task, outcome: Outcome, waiting: list[Destination]
+    ) -> dict[str, Series]:
+        if not (titles := [d.ae_title for d in waiting if Companion.REPORT in d.companions]):
+            return {}
+        with staged(self._data_dir / (folder := _new_folder(task))) as draft:
+            uid = write_hold_report(outcome, draft)
+        return dict.fromkeys(titles, Series(str(uid), folder))
 
     def draw(self, task: Task) -> None:
         """The picture for the status page: MR and CT, or what there is of them."""
@@ -104,6 +136,10 @@ class Worker:
 
     def _picture(self, task: Task) -> Path:
         return self._data_dir / "pictures" / f"{task.job_id}.png"
+
+
+def _new_folder(task: Task) -> str:
+    return f"outbox/{task.job_id}-{uuid.uuid4().hex[:12]}"
 
 
 def serve(settings: Settings, parent: Connection) -> None:

@@ -28,6 +28,7 @@ class Case:
     mask: Tensor  # where the CT is a truth for the MR
     brain: Tensor
     scans: list[tuple[str, Tensor]]  # each sequence's name and normalised float16 MR
+    marks: Sequence[str] | None = ()  # of its patient; None in a file that has no record
 
     @property
     def slab_plane(self) -> int | None:
@@ -63,7 +64,8 @@ def write_cases(path: Path, cases: Iterable[Case], voxel_mm: Sequence[float] = (
             save_file({f"{index}.{name}": a.contiguous() for name, a in arrays.items()}, part)
             tensors |= load_file(part)
             sequences = [sequence for sequence, _ in case.scans]
-            entries.append({"split": case.split, "truth": case.truth, "sequences": sequences})
+            entry = {"split": case.split, "truth": case.truth, "sequences": sequences}
+            entries.append(entry | {"marks": case.marks})
         description = {"format_version": FORMAT_VERSION, "voxel_mm": voxel_mm, "cases": entries}
         write_tensors(path, "training file", tensors, description)
 
@@ -76,7 +78,8 @@ def read_cases(paths: Iterable[Path]) -> Cohort:
         for index, entry in enumerate(description["cases"]):
             ct, mask, brain = (tensors[f"{index}.{name}"] for name in ("ct", "mask", "brain"))
             scans = [(name, tensors[f"{index}.mr{n}"]) for n, name in enumerate(entry["sequences"])]
-            cases.append(Case(entry["split"], entry["truth"], ct, mask, brain, scans))
+            marks = entry.get("marks")
+            cases.append(Case(entry["split"], entry["truth"], ct, mask, brain, scans, marks))
     if len(grids) != 1:
         raise SctError(f"the training files have voxels of {sorted(grids)} mm; expected one size")
     return Cohort(cases, grids.pop())

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -16,10 +16,10 @@ from sctnode.conversion.agreement import bone_dice
 from sctnode.conversion.generator import cached_generator
 from sctnode.conversion.head import network_input, slab_axis, standard_image
 from sctnode.conversion.registration import disagreement_mm, register_rigidly
+from sctnode.evaluation.patients import Source, find_patient, patient_folders
 from sctnode.evaluation.picture import save_overlay
 from sctnode.training.cases import TRAINING_FILE, Case, Split, write_cases
 from sctnode.training.pairs import make_case
-from sctnode.training.patients import Source, find_patient
 from sctnode.training.true_ct import TrueCt
 
 REPORT_FILE = "report.json"
@@ -75,9 +75,7 @@ def prepare(
     track: Callable[[list[Path]], Iterable[Path]] = iter,
 ) -> list[Entry]:
     """Write the training file, the report and the pictures into `output`."""
-    folders = sorted(path for path in patients.iterdir() if path.is_dir() and path != output)
-    if not folders:
-        raise SctError(f"{patients} has no folders; expected one for each patient")
+    folders = [folder for folder in patient_folders(patients) if folder != output]
     # Folders are often named by hospital or date, so their order must not decide the split.
     folders = [folders[index] for index in np.random.default_rng(0).permutation(len(folders))]
     preparation = _Preparation(output, options)
@@ -126,7 +124,8 @@ class _Preparation:
         image = network_input(mr, self.options.voxel_mm)
         ct, mask = truth.resampled(image, mr, mr_to_ct)
         entry.use = split = self.splitter.split(keys)
-        return make_case(split, "real", voxels(ct), mask, [(entry.sequence, voxels(image))])
+        case = make_case(split, "real", voxels(ct), mask, [(entry.sequence, voxels(image))])
+        return replace(case, marks=sorted(truth.marks))
 
     def _judge(
         self, entry: Entry, mr: sitk.Image, truth: TrueCt, mr_to_ct: sitk.Euler3DTransform

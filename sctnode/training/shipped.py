@@ -4,6 +4,8 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ from sctnode.conversion.head import standard_image
 from sctnode.conversion.inspection import inspect
 from sctnode.conversion.intensity import AIR_HU, normalise
 from sctnode.conversion.scan import Scan
+from sctnode.evaluation.patients import find_patient, patient_marks
 from sctnode.training import simulation
 from sctnode.training.cases import Case, Split
 from sctnode.training.pairs import make_case
@@ -43,12 +46,19 @@ def study_scans(data: Path, study: str) -> Iterator[list[Scan]]:
         yield inspect([Path(unpacked)]).scans
 
 
+@cache
+def _marks(folder_key: str) -> list[str]:
+    """SynthRAD's folders have the same names in the full data set."""
+    return sorted(patient_marks([folder_key]))
+
+
 def real_cases(data: Path) -> Iterator[Case]:
     splits: tuple[Split, ...] = "train", "val"
     for split in splits:
         for folder in track(sorted((data / "paired-slices" / split).iterdir()), f"Reading {split}"):
             mr, ct, mask = (read_array(folder / f"{name}.nii.gz") for name in ("mr", "ct", "mask"))
-            yield make_case(split, "real", ct, mask > 0, [("T1", normalise(mr))])
+            case = make_case(split, "real", ct, mask > 0, [("T1", normalise(mr))])
+            yield replace(case, marks=_marks(*find_patient(folder).keys))
 
 
 def simulated_cases(data: Path) -> Iterator[Case]:

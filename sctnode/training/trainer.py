@@ -101,6 +101,14 @@ def _describe(options: Options, pairs: list[Pair], start: Model | None) -> dict[
     }
 
 
+def _patients(pairs: list[Pair], start: Model | None) -> list[str] | None:
+    """The marks of everyone it has learnt from, so that commissioning can leave them out."""
+    records = [pair.case.marks for pair in pairs] + [
+        start.training.get("patients") if start else ()
+    ]
+    return None if None in records else sorted({mark for marks in records for mark in marks or ()})
+
+
 def train(
     training_files: Sequence[Path],
     folder: Path,
@@ -153,7 +161,11 @@ def train(
                 scores = {sequence: error._asdict() for sequence, error in errors.items()}
                 history.append({"step": step, "loss": mean_loss, "validation": scores})
                 # The model first: a stop in between then only repeats some steps.
-                save_model(averaged, folder / MODEL_FILE, run | history[-1])
+                save_model(
+                    averaged,
+                    folder / MODEL_FILE,
+                    run | history[-1] | {"patients": _patients(pairs, start)},
+                )
                 checkpoint.save(history)
             report(Status(step, run, history, device))
         return history

@@ -8,39 +8,30 @@ import SimpleITK as sitk
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from sctnode.config.errors import SctError
 from sctnode.conversion import grid
 from sctnode.conversion.intensity import AIR_HU, BONE_ABOVE_HU
 from sctnode.evaluation.body import body_mask
-from sctnode.training.patients import Patient
+from sctnode.evaluation.pair import in_hu
+from sctnode.evaluation.patients import Patient, patient_marks
 
 
 @dataclass(frozen=True)
 class TrueCt:
     ct: sitk.Image
     mask: sitk.Image  # where it shows the patient
+    marks: set[str]
 
     @classmethod
     def read(cls, patient: Patient) -> Self:
-        if len(patient.cts) != 1 or len(patient.masks) > 1 or not patient.scans:
-            raise SctError(
-                f"found {len(patient.cts)} CT(s), {len(patient.scans)} MR scan(s) and "
-                f"{len(patient.masks)} mask(s); expected one CT, some MR and at most one mask"
-            )
-        ct = sitk.Cast(sitk.DICOMOrient(patient.cts[0].read_image(), "LPS"), sitk.sitkFloat32)
-        hu = sitk.GetArrayViewFromImage(ct)
-        lowest, highest = hu.min(), hu.max()  # NaN if any voxel is
-        if not (lowest < -800 and highest > BONE_ABOVE_HU):
-            raise SctError(
-                f"the CT runs from {lowest:g} to {highest:g}; expected air and bone in HU"
-            )
-        # Scanners fill their corners with values far below air.
-        ct = grid.bin_voxels(sitk.Maximum(ct, AIR_HU), up_to_mm=1.1)
+        image = patient.only_ct().read_image()
+        # Folders have names such as patient01 in every cohort.
+        marks = patient_marks((key for key in patient.keys if not key.startswith("folder ")), image)
+        ct = grid.bin_voxels(in_hu(image, "the CT", BONE_ABOVE_HU), up_to_mm=1.1)
         if patient.masks:
-            return cls(ct, patient.masks[0].read_image() > 0)
+            return cls(ct, patient.masks[0].read_image() > 0, marks)
         body = body_mask(sitk.GetArrayViewFromImage(ct).squeeze())
         body = ndimage.binary_dilation(body, iterations=2).reshape(ct.GetSize()[::-1])
-        return cls(ct, grid.image_like(body.astype(np.uint8), ct))
+        return cls(ct, grid.image_like(body.astype(np.uint8), ct), marks)
 
     def resampled(
         self, target: sitk.Image, mr: sitk.Image, mr_to_ct: sitk.Transform

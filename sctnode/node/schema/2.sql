@@ -5,6 +5,7 @@ ALTER TABLE jobs ADD crashes INTEGER NOT NULL DEFAULT 0;     -- of its conversio
 ALTER TABLE jobs ADD instances INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE jobs ADD chosen_stack TEXT;                      -- the fingerprint of its best scan
 ALTER TABLE jobs ADD rejected_stack TEXT;
+ALTER TABLE jobs ADD hold_report TEXT;                       -- the key of its present report
 ALTER TABLE jobs ADD held_by TEXT NOT NULL DEFAULT '[]';     -- check names, as JSON
 UPDATE jobs SET
     due = last_received + 20,
@@ -16,6 +17,8 @@ ALTER TABLE instances ADD sop_uid TEXT NOT NULL DEFAULT '';
 UPDATE instances SET source = (SELECT source FROM jobs WHERE id = job_id);
 CREATE INDEX instances_by_uid ON instances (job_id, sop_uid);
 
+-- A held job's report goes out like a CT, with its key in place of a stack's fingerprint.
+ALTER TABLE deliveries ADD is_report INTEGER NOT NULL DEFAULT 0;
 CREATE INDEX waiting_deliveries ON deliveries (destination) WHERE delivered IS NULL;
 
 CREATE TABLE reports (

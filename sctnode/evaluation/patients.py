@@ -1,14 +1,17 @@
 """Finding each patient's CT and MR scans in a site's folder."""
 
+import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import SimpleITK as sitk
+from pydicom import uid
 
-from sctnode.config.checks import NEVER_ACCEPTED
 from sctnode.config.errors import SctError
+from sctnode.config.names import NEVER_ACCEPTED
 from sctnode.conversion.header_checks import check_header, check_one_patient
 from sctnode.conversion.sequence import detect_by_name, detect_sequence, words
 from sctnode.dicom_io.frames import CT_IMAGE_CLASSES, MR_IMAGE_CLASSES, read_headers
@@ -24,6 +27,14 @@ _PLANE_SUFFIX = re.compile(r"[-_ ](axial|coronal|sagittal)$", re.IGNORECASE)
 class Source:
     name: str
     content: Stack | Path
+
+    @property
+    def frame_of_reference(self) -> str:
+        return (
+            self.content.first.text("FrameOfReferenceUID")
+            if isinstance(self.content, Stack)
+            else ""
+        )
 
     def read_image(self) -> sitk.Image:
         if isinstance(self.content, Path):
@@ -46,6 +57,49 @@ class Patient:
     masks: list[Source] = field(default_factory=list)
     scans: list[tuple[str, Source]] = field(default_factory=list)  # with their sequences
     others: list[Source] = field(default_factory=list)
+    plans: list[Path] = field(default_factory=list)
+    structure_sets: list[Path] = field(default_factory=list)
+
+    def only_ct(self) -> Source:
+        if len(self.cts) != 1 or len(self.masks) > 1 or not self.scans:
+            raise SctError(
+                f"found {len(self.cts)} CT(s), {len(self.scans)} MR scan(s) and "
+                f"{len(self.masks)} mask(s); expected one CT, some MR and at most one mask"
+            )
+        return self.cts[0]
+
+
+def patient_folders(cohort: Path) -> list[Path]:
+    if not (folders := sorted(p for p in cohort.iterdir() if p.is_dir() and p.name[0] != ".")):
+        raise SctError(f"{cohort} has no folders; expected one for each patient")
+    return folders
+
+
+def patient_marks(keys: Iterable[str], *cts: sitk.Image) -> set[str]:
+    """Hashes by which a model knows a patient again, and from which an ID is slow to guess."""
+    texts = list(keys)
+    for ct in cts:  # its histogram is the same in any format and orientation
+        hu = np.nan_to_num(sitk.GetArrayViewFromImage(ct)).clip(-1000, 3000).astype(np.int16)
+        texts.append(str(np.bincount(hu.ravel() + 1000).tolist()))
+    return {
+        hashlib.scrypt(
+            text.encode(errors="replace"), salt=b"sctnode", n=2**14, r=8, p=1, dklen=8
+        ).hex()
+        for text in texts
+    }
+
+
+def find_ct(path: Path) -> Source:
+    """A volume file, or the one CT series of a DICOM folder or file."""
+    if not path.exists():
+        raise SctError(f"{path} does not exist")
+    if is_volume_file(path):
+        return Source(path.name, path)
+    stacks = [s for s in _stacks(path) if s.first.text("SOPClassUID") in CT_IMAGE_CLASSES]
+    stacks = [stack for stack in stacks if len(stack.frames) >= FEWEST_SLICES] or stacks
+    if len(stacks) != 1:
+        raise SctError(f"{path} holds {len(stacks)} CT series; expected one")
+    return Source(path.name, stacks[0])
 
 
 def find_patient(folder: Path) -> Patient:
@@ -65,8 +119,14 @@ def find_patient(folder: Path) -> Patient:
             patient.scans.append(("T1" if is_synthrad else sequence, source))
         else:
             (patient.cts if re.search(r"\bct\b", name) else patient.others).append(source)
-    for stack in _image_stacks(folder):
-        _add_stack(patient, stack)
+    for stack in _stacks(folder):
+        files = [frame.path for frame in stack.frames]
+        if (sop_class := stack.first.text("SOPClassUID")) == uid.RTIonPlanStorage:
+            patient.plans += files
+        elif sop_class == uid.RTStructureSetStorage:
+            patient.structure_sets += files
+        elif stack.first.number("Rows"):
+            _add_stack(patient, stack)
     return patient
 
 
@@ -75,13 +135,13 @@ def _name(path: Path) -> str:
     return words(path.name[: -len(suffix)]).strip()
 
 
-def _image_stacks(folder: Path) -> Iterator[Stack]:
+def _stacks(folder: Path) -> list[Stack]:
     headers = read_headers([folder])
     if headers.damaged:
         raise SctError(f"the header of {headers.damaged[0].name} is truncated or damaged")
-    for finding in check_one_patient(headers.frames):
+    for finding in check_one_patient(frame for frame in headers.frames if frame.number("Rows")):
         raise SctError(finding.message)
-    return (stack for stack in sort_into_stacks(headers.frames) if stack.first.number("Rows"))
+    return sort_into_stacks(headers.frames)
 
 
 def _add_stack(patient: Patient, stack: Stack) -> None:

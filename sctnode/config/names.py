@@ -1,4 +1,4 @@
-"""The names of the checks and of the sequences. They are stable; docs/checks.md explains each."""
+"""The names that users type and rely on: sequences, checks and companion objects."""
 
 from enum import StrEnum
 from typing import Literal
@@ -39,3 +39,13 @@ NEVER_ACCEPTED = frozenset(
         Check.MIXED_PATIENTS,
     }
 )
+
+
+class Companion(StrEnum):
+    """The objects that can go with a CT."""
+
+    VALUE_MAPPING = "value-mapping"
+    STOPPING_POWER = "stopping-power"
+    UNCERTAINTY = "uncertainty"
+    STRUCTURES = "structures"
+    REPORT = "report"

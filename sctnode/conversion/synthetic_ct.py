@@ -1,0 +1,86 @@
+"""A finished CT, and its form for a planning system: within one curve, labelled, as DICOM."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import SimpleITK as sitk
+from pydicom.uid import UID
+
+from sctnode.config.settings import Identity
+from sctnode.conversion import grid
+from sctnode.conversion.approvals import Approvals
+from sctnode.conversion.calibration import Curve
+from sctnode.conversion.scan import Scan
+from sctnode.dicom_io.ct_header import (
+    Provenance,
+    anonymous_ct_header,
+    ct_header,
+    mark_as_replacement,
+)
+from sctnode.dicom_io.stacks import Stack, group_by
+from sctnode.dicom_io.writing import write_series
+
+
+@dataclass(frozen=True)
+class SyntheticCt:
+    hu: sitk.Image  # on an axial grid, as the network gave it
+    uncertainty_hu: sitk.Image | None  # on the network's grid
+    scan: Scan
+    model_sha256: str
+    curve: Curve
+    approvals: Approvals
+
+    @property
+    def image(self) -> sitk.Image:
+        return within_curve(self.hu, self.curve)
+
+    @property
+    def uncertainty(self) -> sitk.Image | None:
+        """On the CT's grid."""
+        doubt = self.uncertainty_hu
+        return None if doubt is None else grid.resample(doubt, self.hu, outside=0)
+
+    @property
+    def provenance(self) -> Provenance:
+        sequence = self.scan.detection.sequence
+        approval = self.approvals.find(self.model_sha256, self.curve.sha256, sequence)
+        accepted = [finding for finding in self.scan.findings if finding.accepted]
+        by_whom = group_by(accepted, lambda finding: self.scan.acceptances[finding.check])
+        return Provenance(
+            sequence=sequence.replace("OTHER", "MR"),
+            commissioning=approval.record if approval else None,
+            accepted_checks=sorted({finding.check for finding in accepted}),
+            acceptances=[
+                " ".join([f"{who}:", *(f"[{f.check}] {f.observation}" for f in findings)])
+                for who, findings in by_whom.items()
+            ],
+            model_sha256=self.model_sha256,
+            curve_name=self.curve.name,
+            curve_sha256=self.curve.sha256,
+            curve_hu=self.curve.hu,
+            curve_spr=self.curve.spr,
+        )
+
+    def write_dicom(
+        self, folder: Path, identity: Identity, transfer_syntax: UID, replaces: Sequence[str] = ()
+    ) -> UID:
+        """Write the series into a new folder, and return its UID."""
+        if isinstance(source := self.scan.source, Stack):
+            header = ct_header(source, identity, self.provenance)
+        else:
+            content_hash = hashlib.sha256(source.read_bytes()).hexdigest()
+            header = anonymous_ct_header(content_hash, identity, self.provenance)
+        mark_as_replacement(header, replaces)
+        folder.mkdir()
+        return write_series(header, self.image, folder, transfer_syntax)
+
+
+def within_curve(sct: sitk.Image, curve: Curve) -> sitk.Image:
+    """Whole HU between the curve's ends, beyond which planning systems disagree."""
+    hu = np.rint(sitk.GetArrayViewFromImage(sct))
+    hu.clip(math.ceil(curve.hu[0]), math.floor(curve.hu[-1]), out=hu)
+    return grid.image_like(hu.astype(np.int16), sct)
