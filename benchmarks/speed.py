@@ -13,11 +13,16 @@ import pydicom
 import SimpleITK as sitk
 
 import sctnode
+from sctnode.config.settings import SiteSettings
 from sctnode.conversion.inspection import inspect
+from sctnode.conversion.pipeline import Pipeline
+from sctnode.conversion.rays import cranium_centre_mm
+from sctnode.evaluation.pair import in_hu
 from sctnode.training.demo_head import simulated_head, write_mr_series
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from clinic import Clinic
+from proton_plans import write_plan
 
 RUNS = 3
 
@@ -76,6 +81,24 @@ def many_files(scratch, source, name, **attributes):
     return folder
 
 
+def time_evaluation(data, scratch):
+    for name in "head-phantom", "ramp-two-fields":
+        shutil.unpack_archive(data / "rt" / f"{name}.tar.xz", scratch)
+    pair, phantom = data / "paired-volume", scratch / "head-phantom"
+    mr = sitk.ReadImage(pair / "mr.nii.gz")
+    sitk.WriteImage(Pipeline(SiteSettings()).generate(mr).ct, sct := scratch / "sct.nii")
+    print("A real head, 1 mm")
+    time_command("evaluate", pair / "ct.nii.gz", sct)
+    print("the same with 10,000 spots")
+    spots = [(x, y) for x in range(-50, 50, 4) for y in range(-40, 40, 4)]
+    centre_mm = cranium_centre_mm(in_hu(sitk.ReadImage(pair / "ct.nii.gz"), "the CT"), -400)
+    layers = [(energy, spots) for energy in range(80, 140, 3)]
+    plan = write_plan(scratch / "plan", layers, "HFS", centre_mm, gantry=70)
+    time_command("evaluate", pair / "ct.nii.gz", sct, "--plan", plan)
+    print("The head phantom against itself, 512 x 512 x 177 DICOM")
+    time_command("evaluate", phantom, phantom)
+
+
 def main(data, scratch):
     for name in "philips-t1", "xa-enhanced-t1":
         shutil.unpack_archive(data / "mr" / f"{name}.tar.xz", scratch)
@@ -102,6 +125,7 @@ def main(data, scratch):
     for name, attributes in ("a T1 and fMRI", {"ScanningSequence": "EP"}), ("30 T1 scans", {}):
         print(f"5,000 files: {name}")
         time_command("inspect", many_files(scratch, source, name, **attributes))
+    time_evaluation(data, scratch)
     print(f"on {os.cpu_count()} cores")
     time_command("--help")
     time_command("jobs", "--config", clinic.config)

@@ -47,7 +47,7 @@ def sctnode(*arguments, **options):
 def peer(name):
     path = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
     if path is None:
-        pytest.skip(f"needs {name}: install dcmtk, dicom3tools, orthanc and plastimatch")
+        pytest.skip(f"needs {name}; docs/development.md lists the packages")
     return path
 
 

@@ -47,6 +47,7 @@ def test_however_it_was_saved_it_is_the_same_curve(text, tmp_path):
         ("0,0\n1000,1\n3000,2", "from air"),
         ("-1024,about 0\n-1000,0\n0,1\n2000,2", "line 1"),
         ("-1000,0\n0,1\n100,n/a\n2000,2", "line 3"),
+        ("n/a,0.001\n-1000,0.001\n0,1\n2000,2", "line 1"),
         ("-1024,\n-1000,0\n0,1\n2000,2", "line 1"),
         ("-1000,0,001\n0,1\n2000,1,9", "line 1"),
     ],

@@ -46,7 +46,7 @@ def test_the_best_fit_scan_is_chosen_and_each_other_is_told_why(study):
         ([Rule(protocol="quick", use="prefer")], "4", "convert"),
         ([Rule(station="MR?", use="never")], "4", "convert"),
         ([Rule(description="SP*", use="allow"), Rule(use="never")], "2", "convert"),
-        ([Rule(description="*[rt]", use="prefer")], "1", "hold"),
+        ([Rule(description="*\N{NO-BREAK SPACE}[rt]", use="prefer")], "1", "hold"),
         ([Rule(description="Simulated*", sequence="PD")], "2", "convert"),
         (
             [Rule(source="PACS", use="never"), Rule(protocol="quick", station="MR2", use="prefer")],

@@ -1,10 +1,13 @@
 import json
+import re
+from pathlib import Path
 
 import highdicom as hd
 import numpy as np
 import pydicom
 import pytest
 import SimpleITK as sitk
+from pydicom.filereader import read_file_meta_info
 
 from clinic import http
 from sctnode.config.names import Companion
@@ -42,6 +45,12 @@ def test_each_is_valid_and_of_the_same_patient(kind, folder):
     assert companion.PatientName == "Образец^Голова"
     assert companion.StudyInstanceUID == image.StudyInstanceUID
     assert companion.SeriesDescription.startswith("NOT COMMISSIONED")
+
+
+def test_the_conformance_statement_lists_every_class_that_is_written(folder):
+    text = (Path(__file__).parents[1] / "docs" / "conformance.md").read_text()
+    listed = re.findall(r"Storage \| `(.*)`", text.partition("## Sending")[2])
+    assert set(listed) == {read_file_meta_info(p).MediaStorageSOPClassUID for p in folder.iterdir()}
 
 
 def test_converting_again_gives_the_same_bytes(folder, head_series, tmp_path):

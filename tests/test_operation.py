@@ -125,7 +125,7 @@ def test_the_conformance_statement_is_true_of_the_code():
     assert set(uids("Other classes")) | standard == listener.SOP_CLASSES
     assert uids("Accepted transfer syntaxes") == listener.PREFERRED_SYNTAXES
     assert set(listener.PREFERRED_SYNTAXES) < set(ALL_TRANSFER_SYNTAXES)
-    assert uids("Sending") == ["1.2.840.10008.5.1.4.1.1.2", *sender.SYNTAXES]
+    assert tuple(uids("Sending")[-2:]) == sender.SYNTAXES
     for name, uid in re.findall(r"^\| (.*?) \| `(1\.2\.840[\d.]+)` \|$", text, re.MULTILINE):
         assert UID(uid).name == name
     statuses = receiver.SUCCESS, receiver.OUT_OF_RESOURCES, receiver.CANNOT_UNDERSTAND

@@ -112,6 +112,9 @@ def test_a_nearly_full_disk_refuses_new_instances_only(clinic):
     files = small_scan(clinic.folder / "mr")
     clinic.start_node()
     clinic.push(files[0])
+    (stored := next(clinic.data_dir.glob("received/*/*"))).unlink()
+    clinic.push(files[0])
+    assert stored.exists()
     clinic.kill_node()
     clinic.start_node(node="min_free_mb = 1e12")
     assert "Refused: OutOfResources" in clinic.call("storescu", files[1]).stderr

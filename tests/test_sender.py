@@ -3,6 +3,7 @@
 import threading
 import time
 
+import pydicom
 import pytest
 from pydicom.uid import MRImageStorage
 from pynetdicom import AE, evt
@@ -76,3 +77,17 @@ def test_no_answer_is_lost_when_threads_wake_late(send_to, monkeypatch):
     monkeypatch.setattr(DIMSEServiceProvider, "get_msg", late_get_msg)
     _, associations = send_to(lambda event: 0x0000)
     assert len(associations) == 8
+
+
+def test_a_companion_that_is_not_taken_does_not_keep_the_series_back(clinic):
+    files = small_scan(clinic.folder / "mr")
+    private = pydicom.dcmread(files[-1])
+    private.SOPClassUID = private.file_meta.MediaStorageSOPClassUID = "2.25.99"
+    private.save_as(files[-1])
+    inbox = clinic.start_tps()
+    destination = Destination(ae_title="TPS", host="127.0.0.1", port=clinic.tps_port)
+    sender = Sender(NodeSettings(ae_title="SCT", port=1, data_dir=""), destination)
+    assert sender.send(files) == "it does not take 2.25.99"
+    assert len(list(inbox.iterdir())) == 7
+    with pytest.raises(SctError, match="does not take"):
+        sender.send(files[::-1])

@@ -104,6 +104,8 @@ GE = {"Manufacturer": "GE MEDICAL SYSTEMS"}
         (("GR", 1900, 2.5, "", 9), {}, "T1"),
         (("GR\\IR", 5000, 3, 2500, 5, "mp2rage"), {}, "PD"),
         (("GR", 6, 3, "", 12, "t1 post-op"), {}, "T1"),
+        (("GR", 6, 3, "", 12, "sub-01_T1w"), {}, "T1"),
+        (("GR", 6, 3, "", 12, "t1_vibe_SUB"), {}, "OTHER"),
         (("GR", 6, 3, "", 12, "pre-op t1 +C"), {}, "T1C"),
         (("GR", 6, 3, "", 12), {"ContrastBolusVolume": "15"}, "T1C"),
         (("SE", 1100, 20, "", 120, "t1_space_sag"), {}, "T1"),

@@ -93,7 +93,7 @@ def _read_points(text: str, name: str) -> list[tuple[float, float]]:
         numeric = [bool(_NUMBER.fullmatch(cell)) for cell in cells]
         if numeric[:2] == [True, True] and not any(numeric[2:]):  # a tissue's name may follow
             points.append((float(cells[0]) + 0.0, float(cells[1]) + 0.0))
-        elif cells and (points or re.match(r"[^a-zA-Z]*\d", cells[0])):
+        elif cells and (points or _is_spoilt_row(cells)):
             raise ValueError(f"line {line_number} reads {line[:60]!r}; expected two numbers")
         else:
             heading += line.lower()
@@ -104,6 +104,12 @@ def _read_points(text: str, name: str) -> list[tuple[float, float]]:
     if any(second < -900 for _, second in points):  # only a CT number is that low
         points = [(hu, spr) for spr, hu in points]
     return sorted(points) if points == sorted(points, reverse=True) else points
+
+
+def _is_spoilt_row(cells: list[str]) -> bool:
+    """A title neither starts with a number nor ends with the stopping power of air."""
+    ends_in_air = _NUMBER.fullmatch(cells[-1]) and 0 <= float(cells[-1]) < 0.05
+    return bool(ends_in_air or re.match(r"[^a-zA-Z]*\d", cells[0]))
 
 
 def _cells(line: str) -> list[str]:

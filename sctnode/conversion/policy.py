@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
+from sctnode.config.errors import one_line
 from sctnode.config.names import NEVER_ACCEPTED, Check
 from sctnode.config.settings import Rule, SiteSettings, Source
 from sctnode.dicom_io.stacks import Stack
@@ -55,7 +56,7 @@ class Policy:
         )
         return all(
             # A bracket is common in protocol names, so it stands for itself.
-            fnmatchcase(text.casefold(), pattern.casefold().replace("[", "[[]"))
+            fnmatchcase(one_line(text).casefold(), one_line(pattern).casefold().replace("[", "[[]"))
             for pattern, text in conditions
             if pattern is not None
         )

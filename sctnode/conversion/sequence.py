@@ -16,9 +16,9 @@ _GE_COMPONENTS = {"1": "PHASE", "2": "REAL", "3": "IMAGINARY"}
 # These can have the timing of an anatomical scan, so only the name tells.
 _NOT_ANATOMY_NAMES = re.compile(
     r"\b(locali[sz]er|locator|3 ?pl(ane)? loc|(aa ?head ?)?scout|(smart)?survey|calibration"
-    r"|asset cal|field ?map\w*|b[01] ?(map|ns)|adc|swi|swan|tof|mr[av]|mip|sub(traction)?|stir|dir"
-    r"|psir|ciss|fiesta|t2 ?star|t[12] ?map\w*|ute|zte|petra|fgatir|wmn|inv ?[12]|out ?phase|opp)\b"
-    r"|^fat (?!sat|sup)"
+    r"|asset cal|field ?map\w*|b[01] ?(map|ns)|adc|swi|swan|tof|mr[av]|mip|sub$|subtraction"
+    r"|stir|dir|psir|ciss|fiesta|t2 ?star|t[12] ?map\w*|ute|zte|petra|fgatir|wmn|inv ?[12]"
+    r"|out ?phase|opp)\b|^fat (?!sat|sup)"
 )
 # These also turn up in the name of the anatomical scan that goes with them.
 _FUNCTIONAL_NAMES = re.compile(r"\b(dwi|dti\w*|diff(usion)?|fmri|bold|\w*casl|asl|perfusion)\b")

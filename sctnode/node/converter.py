@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import warnings
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -13,7 +14,6 @@ from sctnode.config.errors import SctError
 from sctnode.config.settings import Settings
 from sctnode.dicom_io.processes import end_with_parent
 from sctnode.node.jobs import Result, Task
-from sctnode.node.logs import quiet_libraries
 
 log = logging.getLogger(__name__)
 
@@ -110,8 +110,8 @@ def _main(settings: Settings, parent: Connection, avoid_gpu: bool) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     if avoid_gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    quiet_libraries()
     logging.disable()  # the node does the logging
+    warnings.simplefilter("ignore")
     from sctnode.node.worker import serve  # only this process loads torch
 
     with suppress(EOFError, OSError):

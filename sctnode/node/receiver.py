@@ -49,9 +49,10 @@ class Receiver:
             self._counters.refusals.labels("unreadable").inc()
             return CANNOT_UNDERSTAND
         try:
-            if not jobs.has_instance(self._store, instance):
+            path = self._store.data_dir / instance.file
+            if not (path.exists() and jobs.has_instance(self._store, instance)):
                 require_free_space(self._node)
-                with staged(self._store.data_dir / instance.file) as draft:
+                with staged(path) as draft:
                     draft.write_bytes(content)
             job_id = jobs.add_instance(self._store, instance, self.unfinished_seconds)
         except (OSError, sqlite3.Error, SctError) as error:

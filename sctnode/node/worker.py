@@ -21,8 +21,6 @@ from sctnode.conversion.policy import Policy, Release
 from sctnode.conversion.synthetic_ct import SyntheticCt
 from sctnode.dicom_io.stacks import Stack, group_by
 from sctnode.dicom_io.staging import staged
-from sctnode.evaluation.companions import write_companions, write_hold_report
-from sctnode.evaluation.picture import save_picture
 from sctnode.node.deliveries import Series
 from sctnode.node.jobs import Result, Task
 from sctnode.node.states import State
@@ -112,6 +110,8 @@ class Worker:
                 # Every destination must take implicit VR, so the stored bytes go out unchanged.
                 uid = its_ct.write_dicom(draft, identity, ImplicitVRLittleEndian, earlier)
                 if companions:
+                    from sctnode.evaluation.companions import write_companions  # slow to import
+
                     shell_mm = self._settings.ct.mask_shell_mm
                     write_companions(outcome, its_ct, draft, companions, shell_mm)
             series |= {destination.ae_title: Series(str(uid), folder) for destination in alike}
@@ -122,6 +122,8 @@ class Worker:
     ) -> dict[str, Series]:
         if not (titles := [d.ae_title for d in waiting if Companion.REPORT in d.companions]):
             return {}
+        from sctnode.evaluation.companions import write_hold_report
+
         with staged(self._data_dir / (folder := _new_folder(task))) as draft:
             uid = write_hold_report(outcome, draft)
         return dict.fromkeys(titles, Series(str(uid), folder))
@@ -130,6 +132,8 @@ class Worker:
         """The picture for the status page: MR and CT, or what there is of them."""
         outcome, self._outcome = self._outcome, None
         if self._settings.status.port and outcome and outcome.chosen and outcome.chosen.chosen:
+            from sctnode.evaluation.picture import save_picture
+
             mr, ct, _ = outcome.conversion or (outcome.chosen.read_image(), None, None)
             with staged(self._picture(task)) as draft:
                 save_picture(mr, ct, draft)
