@@ -50,4 +50,6 @@ def gamma_passes(
         passes = (found**2 + distances[nearest] ** 2 <= 1) | (found * in_place[failing] < 0)
         if not (failing := failing[~passes]).size:
             break
-    return np.isin(np.arange(len(points_mm)), failing, invert=True) & ~hopeless
+    passing = np.asarray(~hopeless)
+    passing[failing] = False
+    return passing

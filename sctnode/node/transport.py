@@ -4,6 +4,7 @@ import logging
 import socket
 import time
 from contextlib import suppress
+from typing import Any
 
 from pynetdicom import evt
 from pynetdicom.association import Association
@@ -11,6 +12,7 @@ from pynetdicom.association import Association
 log = logging.getLogger(__name__)
 
 SMALL_MESSAGE_BYTES = 2**21  # room for anything but an instance
+SILENT_SECONDS, DOZE_SECONDS = 0.5, 0.05
 
 
 class Line:
@@ -51,6 +53,20 @@ def cut(connection: socket.socket) -> None:
     """End a connection from another thread, which wakes whatever waits on it."""
     with suppress(OSError):
         socket.socket.shutdown(connection, socket.SHUT_RDWR)  # below TLS, if there is any
+
+
+def doze_while_silent(association: Association, line: Line) -> None:
+    """pynetdicom's two threads poll every millisecond. Forty idle pairs would starve the rest."""
+    next_message, busy_delay = association.dimse.get_msg, association.dul._run_loop_delay
+
+    def poll(block: bool = False) -> Any:
+        is_silent = time.monotonic() > line.last_heard + SILENT_SECONDS
+        association.dul._run_loop_delay = DOZE_SECONDS if is_silent else busy_delay
+        if is_silent:
+            time.sleep(DOZE_SECONDS)
+        return next_message(block)
+
+    association.dimse.get_msg = poll  # type: ignore[method-assign]
 
 
 def keep_answers_for_sender(association: Association) -> None:
