@@ -14,6 +14,7 @@ from sctnode.conversion.rays import CRANIUM_HEIGHT_MM, cranium_centre_mm
 NODS_DEGREES = (0, -20, 20)  # the turn that differs most between a head coil and a CT's headrest
 CT_WINDOW_HU = (-300, 1200)  # hides the headrest's foam, and metal
 SKULL_RADIUS_MM = 80
+VOXELS_MM = 6, 3, 1.5
 SAMPLES = 30_000
 
 
@@ -25,7 +26,7 @@ def register_rigidly(mr: sitk.Image, ct: sitk.Image) -> sitk.Euler3DTransform:
 
 def register_cts(fixed: sitk.Image, moving: sitk.Image) -> sitk.Euler3DTransform:
     """The transform from points of the first CT to points of the second, by their crania."""
-    fixed = cranium(fixed)
+    fixed, moving = (grid.bin_voxels(ct, VOXELS_MM[-1]) for ct in (cranium(fixed), moving))
     return _register(_windowed(fixed), cranium_centre_mm(fixed, SKIN_HU), moving)
 
 
@@ -47,7 +48,7 @@ def _register(
         for nod, shift in starts
     ]
     ct = _windowed(ct)
-    for voxel_mm in 6, 3, 1.5:
+    for voxel_mm in VOXELS_MM:
         fixed, moving = (grid.bin_voxels(image, voxel_mm) for image in (head, ct))
         costs = [_refine(transform, fixed, moving, voxel_mm) for transform in transforms]
         if min(costs) == np.inf:

@@ -56,8 +56,7 @@ def evaluate(ct: sitk.Image, sct: sitk.Image, request: Request) -> Evaluation:
         compared &= sitk.GetArrayFromImage(grid.resample_mask(request.mask, pair.ct)) > 0
         if not compared.any():
             raise SctError("the mask does not overlap the patient")
-    ct_hu, sct_hu = map(sitk.GetArrayViewFromImage, (pair.ct, pair.sct))
-    figures = compare_images(ct_hu, sct_hu, compared)
+    figures = compare_images(pair.ct, pair.sct, compared)
     ranges = RangeComparison(pair, request.curve, request.plan)
     figures |= ranges.per_beam()
     figures["range_map"] = ranges.by_direction()

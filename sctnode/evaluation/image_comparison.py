@@ -4,23 +4,24 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+import SimpleITK as sitk
 from numpy.typing import NDArray
 from scipy import ndimage
 
+from sctnode.conversion import grid
 from sctnode.conversion.agreement import bone_dice
 from sctnode.conversion.intensity import BODY_ABOVE_HU, BONE_ABOVE_HU
 
 BIN_HU = 100
 BIN_EDGES_HU = np.arange(-1100, 3001, BIN_HU)  # a bin holds its upper edge; the last is open
 SSIM_WINDOW = 7
+SSIM_VOXEL_MM = 1.2  # finer voxels are averaged, so that the window has a like size on any CT
 SSIM_RANGE_HU = 5000  # from -1000 to 4000, as in the published network
 
 
-def compare_images(
-    ct_hu: NDArray[Any], sct_hu: NDArray[Any], mask: NDArray[np.bool_]
-) -> dict[str, Any]:
+def compare_images(ct: sitk.Image, sct: sitk.Image, mask: NDArray[np.bool_]) -> dict[str, Any]:
     """Inside `mask`. The real CT decides what is body and bone. None stands for no voxels."""
-    truth, synthetic = ct_hu[mask], sct_hu[mask]
+    truth, synthetic = (sitk.GetArrayViewFromImage(image)[mask] for image in (ct, sct))
     bins = np.ceil((truth - BIN_EDGES_HU[1]) / BIN_HU).clip(0, len(BIN_EDGES_HU) - 1).astype(int)
     counts, errors, absolutes = (
         np.bincount(bins, weights, len(BIN_EDGES_HU))
@@ -37,7 +38,7 @@ def compare_images(
         "mae_bone_hu": mean(absolutes, bone),
         "bias_hu": mean(errors, body),
         "bias_bone_hu": mean(errors, bone),
-        "ssim": _ssim(ct_hu, sct_hu, mask),
+        "ssim": _ssim(ct, sct, mask),
         "bone_dice": bone_dice(truth, synthetic) if counts[bone].any() else None,
         "by_bin": [
             {
@@ -54,9 +55,12 @@ def compare_images(
     }
 
 
-def _ssim(ct_hu: NDArray[Any], sct_hu: NDArray[Any], mask: NDArray[np.bool_]) -> float:
+def _ssim(ct: sitk.Image, sct: sitk.Image, mask: NDArray[np.bool_]) -> float:
     """The structural similarity of Wang et al., with a cubic window."""
-    x, y = ((hu + 1000) / np.float32(SSIM_RANGE_HU) for hu in (ct_hu, sct_hu))
+    binned = [grid.bin_voxels(image, SSIM_VOXEL_MM) for image in (ct, sct)]
+    in_mask = grid.resample_mask(grid.image_like(mask.view(np.uint8), ct), binned[0])
+    mask = sitk.GetArrayFromImage(in_mask) > 0
+    x, y = ((sitk.GetArrayViewFromImage(i) + 1000) / np.float32(SSIM_RANGE_HU) for i in binned)
     with ThreadPoolExecutor() as pool:
         mean_x, mean_y, squares, product = pool.map(
             lambda term: ndimage.uniform_filter(term, SSIM_WINDOW)[mask],
