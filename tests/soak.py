@@ -38,7 +38,7 @@ def kill_while_receiving(clinic, files, rng):
 
 
 def kill_while_sending(clinic, rng):
-    enough = clinic.log("tps").count("Store Request") + rng.randrange(1, 280)
+    enough = clinic.log("tps").count("Store Request") + rng.randrange(1, 250)
     while (
         clinic.log("tps").count("Store Request") < enough and clinic.job()["state"] != "delivered"
     ):

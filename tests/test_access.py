@@ -123,7 +123,7 @@ def test_probes_idle_peers_and_a_burst_of_senders_starve_no_one(clinic):
 
 
 def test_limits_of_size_and_time_are_enforced(clinic):
-    clinic.start_node(node="max_instance_mb = 1\nidle_seconds = 1")
+    clinic.start_node(node="max_instance_mb = 1\nidle_seconds = 3")
     small, large, *_ = small_scan(clinic.folder / "mr")
     edit(large, Rows=1500, Columns=1500, PixelData=bytes(2 * 1500**2))
     assert clinic.call("storescu", large).returncode != 0

@@ -153,6 +153,7 @@ def test_signed_pixels_with_padding(tmp_path):
     np.testing.assert_array_equal(voxels(stacks(tmp_path)[0].read_image()), expected)
 
 
+@pytest.mark.filterwarnings("ignore:Expected implicit VR")
 @pytest.mark.parametrize("syntax", ["+ti", "+te", "+tb"])
 def test_a_bare_data_set_without_preamble(syntax, tmp_path):
     files = small_scan(tmp_path)

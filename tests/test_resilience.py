@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import socket
+import time
 
 import pydicom
 import pytest
@@ -14,6 +15,7 @@ from clinic import http, series_in
 from sctnode.cli.demo import free_port
 from sctnode.conversion.inspection import inspect
 from sctnode.conversion.model_file import SHIPPED_MODEL
+from sctnode.node.service import POLL_SECONDS
 from sctnode.training.demo_head import write_mr_series
 from soak import KILLS_A_STUDY, soak
 from support import dciodvfy_errors, edit, small_scan, wait_until
@@ -97,6 +99,7 @@ def test_bad_destinations_delay_no_other_and_sigterm_lets_work_finish(clinic, co
         node = clinic.start_node(more=more)
         clinic.push(coarse_series)
         wait_until(lambda: any(inbox.iterdir()))
+        time.sleep(2 * POLL_SECONDS)  # for the other senders to have begun
         node.terminate()
         assert node.wait(timeout=60) == 0
     (slices,) = series_in(inbox).values()

@@ -34,7 +34,7 @@ def receive(store, name, study="1.2", wait_seconds=0, is_mr_image=True, sop_uid=
 
 def conclude(store, state, stack="ct", held_by=()):
     task = jobs.start_conversion(store)
-    series = dict.fromkeys(DESTINATIONS, Series("1.3", "folder"))
+    series = dict.fromkeys(DESTINATIONS * (state == State.SENDING), Series("1.3", "folder"))
     result = Result(state, "", stack, list(held_by), [], {"model_sha256": "m"}, series)
     assert jobs.finish_conversion(store, task.job_id, result)
     return task
@@ -165,7 +165,6 @@ def test_a_study_past_the_count_limit_is_refused(store, monkeypatch):
 def test_a_study_that_keeps_stopping_the_node_fails_until_it_is_pushed_again(store):
     for _ in range(jobs.MAX_ATTEMPTS):
         assert jobs.start_conversion(store)
-        jobs.resume(store, 0, 0)
     assert jobs.start_conversion(store) is None
     assert state(store) == State.FAILED
     receive(store, "file")

@@ -142,11 +142,8 @@ def transfer_ended(store: Store, job_ids: Collection[int], quiet_seconds: float)
 
 
 def resume(store: Store, quiet_seconds: float, unfinished_seconds: float) -> None:
-    """After a restart: queue interrupted conversions again, and give senders time to return."""
+    """After a restart: give senders time to return."""
     with store.transaction() as db:
-        for (job_id,) in db.execute("SELECT id FROM jobs WHERE state = 'converting'").fetchall():
-            move(db, job_id, State.RECEIVING)
-            update_job(db, job_id, due=0)
         db.execute(
             "UPDATE jobs SET due = ? + iif(due - last_received > ? + 0.5, ?, ?)"
             " WHERE state = 'receiving'",
@@ -157,6 +154,9 @@ def resume(store: Store, quiet_seconds: float, unfinished_seconds: float) -> Non
 def start_conversion(store: Store) -> Task | None:
     """Take the job that has been due longest."""
     with store.transaction() as db:
+        # There is one converter, so these were cut short by a crash or a full disk.
+        for (job_id,) in db.execute("SELECT id FROM jobs WHERE state = 'converting'").fetchall():
+            move(db, job_id, State.RECEIVING)
         due = "SELECT * FROM jobs WHERE state = 'receiving' AND due <= ? ORDER BY due"
         for job in db.execute(due, [time.time()]).fetchall():
             if job["attempts"] >= MAX_ATTEMPTS:
