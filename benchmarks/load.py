@@ -36,7 +36,7 @@ def add_past_jobs(data_dir):
         ):
             numbers = str(list(range(INSTANCES_A_JOB)))
             db.execute(f"INSERT INTO {table} SELECT {columns} FROM jobs, json_each(?)", [numbers])
-        delivery = "NULL, id, 'ct', 'TPS', '1.2', '', 1, 0, 1, ''"
+        delivery = "NULL, id, 'ct', 'TPS', '1.2', '', 1, 0, 1, '', 0"
         db.execute(f"INSERT INTO deliveries SELECT {delivery} FROM jobs")
 
 

@@ -161,6 +161,7 @@ def inspect(
 def main() -> None:
     # torch's threads would spin while they wait, which is ten times slower beside other work.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # pyRadPlan brings a telemetry one
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     quiet_libraries()
     try:
