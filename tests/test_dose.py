@@ -50,10 +50,12 @@ def test_dvh_figures_of_a_ramp():
     x_mm = grid.points_mm(ball, np.moveaxis(np.indices(ball.GetSize()[::-1])[::-1], 0, -1))[..., 0]
     ramp = grid.image_like((50 + (x_mm - 0.5) / 4).astype("f4"), ball)  # 90 to 110% in the target
     structures = [cube("tube", "ORGAN", 30, hole_mm=10), cube("ctv", "CTV", 20)]
+    structures.append(Structure("marker", "", [0.2 + 0.1 * np.eye(3) * (1, 1, 0)]))
     doses = Dose(ramp), Dose(ramp * 1.05)
     request = Request(WATER, False, structures=structures, doses=doses, prescription_gy=50)
     dose = evaluate(ball, ball, request).figures["dose"]
-    target, ring, tube = dose["structures"]
+    target, ring, tube, marker = dose["structures"]
+    assert marker["ct"]["Dmean"] == pytest.approx(100, abs=0.5)
     assert (target["volume_cc"], tube["volume_cc"]) == pytest.approx((64, 216 - 24), rel=0.03)
     expected = {"D1%": 109.8, "D2%": 109.6, "D50%": 100, "Dmean": 100, "D98%": 90.4, "D99%": 90.2}
     assert target["ct"] == pytest.approx(expected | {"D0.1cc": 110}, abs=0.3)

@@ -89,6 +89,7 @@ def test_a_moved_head_is_registered_and_a_cut_neck_or_a_couch_is_no_error(ct):
     sct = moved(cut, rigid((6, -3, 4), (15, -20, 30)))
     figures = evaluate(with_couch, sct, Request()).figures
     assert figures["mae_body_hu"] < 15
+    assert 80 < figures["compared_percent"] < 90
     assert figures["range_shift_mm"]["p95_abs"] < 0.3
     assert figures["mask"]["devices_shift_mm"]["max_abs"] > 3
     assert evaluate(with_couch, sct, AS_IT_LIES).figures["mae_body_hu"] > 200

@@ -226,6 +226,7 @@ def _print_evaluation(figures: dict[str, Any]) -> None:
         texts = (text.format(_number(source[key], form)) for text, key, form in parts)
         print(f"{name:<12}{', '.join(texts)}")
 
+    show("Compared", figures, ("{}% of the real CT's patient", "compared_percent", ".0f"))
     show("MAE", figures, ("body {} HU", "mae_body_hu", ".1f"), ("bone {} HU", "mae_bone_hu", ".1f"))
     show(
         "Likeness",

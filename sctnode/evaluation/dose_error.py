@@ -91,6 +91,10 @@ def _masks(
 ) -> Iterator[tuple[str, str, NDArray[np.bool_]]]:
     for structure in sorted(structures, key=lambda structure: structure is not target):
         mask = structure.mask(axial, pair.ct.GetSpacing()[2])
+        if not mask.any():  # a marker can be smaller than a voxel
+            index = np.rint(grid.indices_xyz(axial, structure.contours[0].mean(axis=0)))[::-1]
+            if ((index >= 0) & (index < mask.shape)).all():
+                mask[*index.astype(int)] = True
         yield structure.name, structure.kind, mask
         if structure is target and mask.any():
             image = grid.image_like(mask.astype(np.uint8), axial)

@@ -57,6 +57,9 @@ def evaluate(ct: sitk.Image, sct: sitk.Image, request: Request) -> Evaluation:
         if not compared.any():
             raise SctError("the mask does not overlap the patient")
     figures = compare_images(pair.ct, pair.sct, compared)
+    figures["compared_percent"] = (
+        100 * compared.sum() / sitk.GetArrayViewFromImage(pair.patient).sum()
+    )
     ranges = RangeComparison(pair, request.curve, request.plan)
     figures |= ranges.per_beam()
     figures["range_map"] = ranges.by_direction()
