@@ -145,6 +145,13 @@ def test_a_study_waits_longer_while_its_transfer_is_unfinished(store):
     assert len(jobs.start_conversion(store).sources) == 2
 
 
+def test_a_release_does_not_wait_again_after_a_restart(store):
+    conclude(store, State.HELD, held_by=["coverage"])
+    decisions.release(store, 1, "physicist", "reason")
+    jobs.resume(store, quiet_seconds=60, unfinished_seconds=60)
+    assert jobs.start_conversion(store).releases[0]["checks"] == ["coverage"]
+
+
 def test_only_a_new_mr_image_reopens_a_job(store):
     conclude(store, State.HELD)
     receive(store, "file")

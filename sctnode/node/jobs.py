@@ -84,8 +84,9 @@ def add_instance(store: Store, instance: Instance, wait_seconds: float) -> int:
             _record(db, job, instance)
         # Reports, plans and the node's own CT cannot change the result.
         if (is_new and instance.is_mr_image) or job["state"] in (State.RECEIVING, State.FAILED):
-            reopen(db, job, wait_seconds)
-            update_job(db, job["id"], last_received=time.time())
+            reopen(db, job)
+            now = time.time()
+            update_job(db, job["id"], last_received=now, due=now + wait_seconds, unfinished=True)
         return int(job["id"])
 
 
@@ -125,9 +126,9 @@ def _record(db: sqlite3.Connection, job: sqlite3.Row, instance: Instance) -> Non
         log.warning(message, job["id"], extra={"job": job["id"]})
 
 
-def reopen(db: sqlite3.Connection, job: sqlite3.Row, wait_seconds: float = 0) -> None:
-    """Have the study judged again."""
-    update_job(db, job["id"], due=time.time() + wait_seconds, attempts=0, crashes=0)
+def reopen(db: sqlite3.Connection, job: sqlite3.Row) -> None:
+    """Have the study judged again at once."""
+    update_job(db, job["id"], due=0, attempts=0, crashes=0)
     if job["state"] != State.RECEIVING:
         move(db, job["id"], State.RECEIVING)
 
@@ -136,7 +137,7 @@ def transfer_ended(store: Store, job_ids: Collection[int], quiet_seconds: float)
     """The sender has released its association, so only the quiet time is left to wait."""
     with store.transaction() as db:
         db.executemany(
-            "UPDATE jobs SET due = last_received + ? WHERE id = ? AND state = 'receiving'",
+            "UPDATE jobs SET due = last_received + ?, unfinished = 0 WHERE id = ? AND unfinished",
             [(quiet_seconds, job_id) for job_id in job_ids],
         )
 
@@ -145,9 +146,8 @@ def resume(store: Store, quiet_seconds: float, unfinished_seconds: float) -> Non
     """After a restart: give senders time to return."""
     with store.transaction() as db:
         db.execute(
-            "UPDATE jobs SET due = ? + iif(due - last_received > ? + 0.5, ?, ?)"
-            " WHERE state = 'receiving'",
-            [time.time(), quiet_seconds, unfinished_seconds, quiet_seconds],
+            "UPDATE jobs SET due = ? + iif(unfinished, ?, ?) WHERE state = 'receiving' AND due > 0",
+            [time.time(), unfinished_seconds, quiet_seconds],
         )
 
 

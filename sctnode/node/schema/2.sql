@@ -1,5 +1,6 @@
 -- Releases, the audit trail and retention. Times are seconds since 1970.
 ALTER TABLE jobs ADD due REAL NOT NULL DEFAULT 0;            -- when its conversion may start
+ALTER TABLE jobs ADD unfinished INTEGER NOT NULL DEFAULT 0;  -- its sender has not released
 ALTER TABLE jobs ADD changed REAL NOT NULL DEFAULT 0;        -- when it entered its state
 ALTER TABLE jobs ADD crashes INTEGER NOT NULL DEFAULT 0;     -- of its conversion
 ALTER TABLE jobs ADD instances INTEGER NOT NULL DEFAULT 0;
