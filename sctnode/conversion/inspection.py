@@ -138,7 +138,7 @@ def _judge_voxels(scan: Scan) -> None:
 
 def _share_voids(study: list[Scan]) -> None:
     """Metal is in the patient, so a scan that happens to hide it is no safer."""
-    for witness in list(study):
+    for witness in study:
         held_by = [f for f in witness.findings if f.effect != Verdict.CONVERT]
         if held_by and all(finding.check == Check.SIGNAL_VOID for finding in held_by):
             shared = replace(held_by[0], observation=f"In {witness.name}: {held_by[0].observation}")

@@ -11,8 +11,6 @@ from numpy.typing import NDArray
 from sctnode.config.errors import SctError
 from sctnode.conversion import grid
 from sctnode.conversion.calibration import CONSENSUS_HEAD, Curve
-from sctnode.conversion.intensity import SKIN_HU
-from sctnode.conversion.rays import cranium_centre_mm
 from sctnode.dicom_io.ion_plan import Plan
 from sctnode.dicom_io.rt_dose import Dose
 from sctnode.dicom_io.structures import Structure
@@ -71,7 +69,7 @@ def evaluate(ct: sitk.Image, sct: sitk.Image, request: Request) -> Evaluation:
             raise SctError("no spot of the plan stops where both images show the patient")
     if request.doses or request.recalculate:
         figures["dose"] = _compare_doses(pair, request, target)
-    centre_mm = cranium_centre_mm(pair.ct, SKIN_HU)
+    centre_mm = ranges.centre_mm
     figures["registration"] = {
         "shift_mm": pair.ct_to_sct.TransformPoint(centre_mm.tolist()) - centre_mm,
         "rotation_deg": np.degrees(pair.ct_to_sct.GetParameters()[:3]),

@@ -39,10 +39,10 @@ class RangeComparison:
     def __init__(self, pair: Pair, curve: Curve, plan: Plan | None) -> None:
         self._pair, self._curve, self._plan = pair, curve, plan
         self._real, self._synthetic = (stopping_power(ct, curve) for ct in (pair.ct, pair.sct))
-        self._centre_mm = cranium_centre_mm(pair.ct, SKIN_HU)
+        self.centre_mm = cranium_centre_mm(pair.ct, SKIN_HU)
         thin = slab_axis(pair.ct)
         normal = None if thin is None else np.reshape(pair.ct.GetDirection(), (3, 3))[:, thin]
-        self._probes = beams.fan(self._centre_mm, normal)
+        self._probes = beams.fan(self.centre_mm, normal)
         if plan:
             self._probes = [beams.plan_probe(beam) for beam in plan.beams]
 
@@ -57,8 +57,10 @@ class RangeComparison:
         ranges_mm = real.depth_mm if ranges_mm is None else ranges_mm
         return real, trace(second, rays, ranges_mm, self._pair.scanned)
 
-    def _shifts_mm(self, probe: Probe, *images: sitk.Image) -> NDArray[np.float64]:
-        real, synthetic = self._both(probe.rays, probe.ranges_mm, (images[0], images[1]))
+    def _shifts_mm(
+        self, probe: Probe, images: tuple[sitk.Image, sitk.Image]
+    ) -> NDArray[np.float64]:
+        real, synthetic = self._both(probe.rays, probe.ranges_mm, images)
         return synthetic.end_mm - real.end_mm
 
     def per_beam(self) -> dict[str, Any]:
@@ -79,7 +81,7 @@ class RangeComparison:
         }
 
     def by_direction(self) -> dict[str, Any]:
-        real, synthetic = self._both(beams.every_direction(self._centre_mm))
+        real, synthetic = self._both(beams.every_direction(self.centre_mm))
         return {
             "azimuth_deg": beams.AZIMUTHS,
             "elevation_deg": beams.ELEVATIONS,
@@ -123,7 +125,7 @@ class RangeComparison:
             pairs["shell_shift_mm"] = self._synthetic, with_shell
             pairs["range_shift_mm"] = with_devices, with_shell
         return {"shell_mm": shell_mm} | {
-            name: spread(np.ravel([self._shifts_mm(probe, *images) for probe in self._probes]))
+            name: spread(np.ravel([self._shifts_mm(probe, images) for probe in self._probes]))
             for name, images in pairs.items()
         }
 

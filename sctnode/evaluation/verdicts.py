@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sctnode.config.settings import Tolerances
+from sctnode.evaluation.beams import MARGINS
 
 Figures = dict[str, Any]
 
@@ -23,7 +24,7 @@ class Criterion(NamedTuple):
 
 
 def passes_margin(beam: Figures, tolerances: Tolerances) -> bool:
-    margins = ("mgh", "hpti") if tolerances.margin == "both" else (tolerances.margin.lower(),)
+    margins = tuple(MARGINS) if tolerances.margin == "both" else (tolerances.margin.lower(),)
     return all(beam[f"passes_{margin}"] for margin in margins)
 
 
