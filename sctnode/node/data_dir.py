@@ -26,6 +26,10 @@ def own_data_dir(data_dir: Path) -> Iterator[None]:
         yield
 
 
+def picture_file(data_dir: Path, job_id: int) -> Path:
+    return data_dir / "pictures" / f"{job_id}.png"
+
+
 def is_running(data_dir: Path) -> bool:
     if not (data_dir / "lock").exists():
         return False

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from sctnode.config.settings import NodeSettings
+from sctnode.node.data_dir import picture_file
 from sctnode.node.states import State
 from sctnode.node.store import Store, audit, audited_hashes
 
@@ -32,8 +33,9 @@ def _delete_one(store: Store, state: State, before: float) -> bool:
                 return False
             files = db.execute("SELECT file FROM instances WHERE job_id = ?", [job["id"]])
             paths = {str(Path(file).parent) for (file,) in files}
-            for pattern in f"outbox/{job['id']}-*", f"pictures/{job['id']}.png":
-                paths |= {str(p.relative_to(store.data_dir)) for p in store.data_dir.glob(pattern)}
+            outbox = store.data_dir.glob(f"outbox/{job['id']}-*")
+            made = *outbox, picture_file(store.data_dir, job["id"])
+            paths |= {str(path.relative_to(store.data_dir)) for path in made}
             db.executemany("INSERT OR IGNORE INTO trash VALUES (?)", [[path] for path in paths])
             hashes = audited_hashes(db, job["id"])
             audit(db, job["id"], "deletion", state=state, instances=job["instances"], **hashes)

@@ -19,6 +19,7 @@ from sctnode.config.names import NEVER_ACCEPTED
 from sctnode.config.settings import Settings
 from sctnode.node import views
 from sctnode.node.converter import Converter
+from sctnode.node.data_dir import picture_file
 from sctnode.node.health import problems
 from sctnode.node.metrics import Counters, QueueGauges
 from sctnode.node.phrases import label, progress_lines, when, without_repeats
@@ -82,7 +83,7 @@ class Site:
             )
         if not (match := re.fullmatch(r"/job-([0-9]{1,15})(\.png)?", path)):
             return self.monitoring(path)
-        picture = self._store.data_dir / "pictures" / f"{int(match[1])}.png"
+        picture = picture_file(self._store.data_dir, int(match[1]))
         try:
             if match[2]:
                 return HTTPStatus.OK, "image/png", picture.read_bytes()

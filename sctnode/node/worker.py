@@ -6,7 +6,6 @@ from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 from pydicom.uid import ImplicitVRLittleEndian
 
@@ -21,6 +20,7 @@ from sctnode.conversion.policy import Policy, Release
 from sctnode.conversion.synthetic_ct import SyntheticCt
 from sctnode.dicom_io.stacks import Stack, group_by
 from sctnode.dicom_io.staging import staged
+from sctnode.node.data_dir import picture_file
 from sctnode.node.deliveries import Series
 from sctnode.node.jobs import Result, Task
 from sctnode.node.states import State
@@ -42,7 +42,7 @@ class Worker:
         self._outcome: Outcome | None = None
 
     def convert(self, task: Task) -> Result:
-        self._picture(task).unlink(missing_ok=True)
+        picture_file(self._data_dir, task.job_id).unlink(missing_ok=True)
         self._outcome = None
         policy = self._policy(task)
         files = [self._data_dir / file for file in task.sources]
@@ -135,11 +135,8 @@ class Worker:
             from sctnode.evaluation.picture import save_picture
 
             mr, ct, _ = outcome.conversion or (outcome.chosen.read_image(), None, None)
-            with staged(self._picture(task)) as draft:
+            with staged(picture_file(self._data_dir, task.job_id)) as draft:
                 save_picture(mr, ct, draft)
-
-    def _picture(self, task: Task) -> Path:
-        return self._data_dir / "pictures" / f"{task.job_id}.png"
 
 
 def _new_folder(task: Task) -> str:
