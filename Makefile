@@ -1,9 +1,10 @@
 PYTHON ?= python3
 DATA ?= ../shared/data
 BIN := .venv/bin
+MEASURE := PYTHONPATH=tests $(BIN)/python
 READY := .venv/.ready
 
-.PHONY: demo test lint bench soak model
+.PHONY: demo test lint bench accuracy soak model
 
 demo: $(READY)
 	$(BIN)/sctnode demo
@@ -19,18 +20,23 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
-	$(BIN)/python benchmarks/accuracy.py $(DATA)
-	$(BIN)/python benchmarks/robustness.py $(DATA)
-	$(BIN)/python benchmarks/checks.py $(DATA)
-	$(BIN)/python benchmarks/speed.py $(DATA)
-	$(BIN)/python benchmarks/training_speed.py $(DATA)
+	$(MEASURE) benchmarks/targets.py $(DATA)
+	$(MEASURE) benchmarks/commands.py $(DATA)
+
+accuracy: $(READY)
+	$(MEASURE) benchmarks/accuracy.py $(DATA)
+	$(MEASURE) benchmarks/robustness.py $(DATA)
+	$(MEASURE) benchmarks/checks.py $(DATA)
+	$(MEASURE) benchmarks/lookup.py $(DATA)
 
 soak: $(READY)
 	$(BIN)/python tests/soak.py --kills 100
-	$(BIN)/python benchmarks/load.py
+	$(MEASURE) benchmarks/load.py
 
 model: $(READY)
 	$(BIN)/python -m sctnode.training $(DATA) build/model
+	$(BIN)/python -m sctnode.training.lookup atlas $(DATA) build/lookup
+	$(BIN)/python -m sctnode.training.lookup library $(DATA) build/lookup
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -9,9 +9,9 @@ import SimpleITK as sitk
 from scipy.stats import spearmanr
 
 import sctnode
+from depth_error import depth_errors_mm
 from sctnode.conversion.agreement import bone_dice
 from sctnode.conversion.intensity import BODY_ABOVE_HU, BONE_ABOVE_HU
-from sctnode.evaluation.depth_error import depth_errors_mm
 from sctnode.evaluation.image_error import image_error
 
 voxels = sitk.GetArrayFromImage

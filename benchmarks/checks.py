@@ -8,19 +8,17 @@ from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
-from heads import real_heads
 
+import damage
+from heads import real_heads
 from sctnode.config.settings import SiteSettings
-from sctnode.conversion import grid
-from sctnode.conversion.agreement import Conversion, check_agreement, measure_agreement
+from sctnode.conversion.agreement import check_agreement, measure_agreement
+from sctnode.conversion.head import standard_image
 from sctnode.conversion.head_view import HeadView
 from sctnode.conversion.pipeline import Pipeline
 from sctnode.conversion.pixel_sequence import detect_by_pixels
 from sctnode.training import simulation
 from sctnode.training.shipped import read_array
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import damage
 
 # The third lacks a slice in its middle, which as a volume does no harm.
 WHOLE = "philips-t1-T1", "xa-enhanced-t1-T1", "siemens-t1-t2-T1"
@@ -63,7 +61,7 @@ def simulated_heads(data):
 
 def agreement(heads):
     def convert(mr):
-        return Conversion(mr, grid.planning_ct(PIPELINE.generator.generate(mr).hu, mr, 1, 20))
+        return PIPELINE.methods.by_network(standard_image(mr))
 
     results = {
         name: convert(mr)

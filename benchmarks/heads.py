@@ -5,8 +5,9 @@ from pathlib import Path
 
 import SimpleITK as sitk
 
-from sctnode.conversion import grid
-from sctnode.conversion.generator import Generator
+from sctnode.config.settings import CtSettings
+from sctnode.conversion.head import standard_image
+from sctnode.conversion.methods import Methods
 from sctnode.evaluation.picture import save_picture
 from sctnode.training.shipped import study_scans
 
@@ -26,8 +27,8 @@ def real_heads(data):
 if __name__ == "__main__":
     data, output = map(Path, sys.argv[1:])
     output.mkdir(parents=True, exist_ok=True)
-    generator = Generator()
+    methods = Methods(CtSettings(margin_mm=5))
     for name, mr in real_heads(data):
-        ct = grid.planning_ct(generator.generate(mr).hu, mr, voxel_mm=1, margin_mm=5)
+        mr, ct, _ = methods.by_network(standard_image(mr))
         save_picture(mr, ct, output / f"{name}.png")
         print(output / f"{name}.png")

@@ -1,20 +1,16 @@
 """50 studies from 8 senders at once, after 10,000 past jobs: `python benchmarks/load.py`."""
 
 import re
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
+from clinic import Clinic, http, series_in
 from sctnode.node.store import Store
 from sctnode.training.demo_head import simulated_head, write_mr_series
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from speed import seconds
-
-from clinic import Clinic, http, series_in
+from timing import seconds
 
 STUDIES, SENDERS, PAST_JOBS, INSTANCES_A_JOB = 50, 8, 10_000, 170
 

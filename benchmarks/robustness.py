@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
-from accuracy import difference, validation_cases, voxels
 from scipy import ndimage
 
 import sctnode
+from accuracy import difference, validation_cases, voxels
 from sctnode.conversion import grid
 from sctnode.conversion.head import standard_image
 from sctnode.evaluation.body import brain_mask

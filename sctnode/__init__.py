@@ -29,8 +29,8 @@ def synthesize_with_uncertainty(
 def _on_own_grid(
     mr: "sitk.Image", model: Path | str | None, uncertainty: bool
 ) -> list["sitk.Image"]:
-    from sctnode.conversion import generator, grid, intensity  # torch takes a second to import
+    from sctnode.conversion import generator, grid, head, intensity  # torch is slow to import
 
-    images = generator.cached_generator(model).generate(mr, uncertainty)
+    images = generator.cached_generator(model).generate(head.standard_image(mr), uncertainty)
     filled = zip(images, (intensity.AIR_HU, 0), strict=True)
     return [grid.resample(image, mr, outside) for image, outside in filled if image is not None]

@@ -13,6 +13,7 @@ from sctnode.config.errors import SctError
 from sctnode.conversion.agreement import bone_dice
 from sctnode.conversion.generator import Generator
 from sctnode.conversion.grid import image_like
+from sctnode.conversion.head import standard_image
 from sctnode.conversion.inspection import inspect
 from sctnode.conversion.model_file import SHIPPED_MODEL, load_model
 from sctnode.conversion.planes import predict_planes
@@ -172,12 +173,13 @@ def test_the_sequences_of_a_patient_kept_out_of_training_agree(sequence, held_ou
 def test_the_gpu_is_chosen_and_agrees_with_the_cpu(head):
     gpu, cpu = Generator(), Generator(device=torch.device("cpu"))
     assert gpu.device.type == "cuda"
+    head = standard_image(head)
     assert np.abs(voxels(gpu.generate(head).hu) - voxels(cpu.generate(head).hu)).mean() < 2
 
 
 @pytest.mark.parametrize("device", ["cuda:99", "meta"])
 def test_a_gpu_that_fails_at_the_start_or_in_use_gives_way_to_the_cpu(device, head, caplog):
-    slab = head[:, :, 150:151]
+    slab = standard_image(head[:, :, 150:151])
     generator = Generator(device=torch.device(device))
     expected = Generator(device=torch.device("cpu")).generate(slab).hu
     np.testing.assert_array_equal(voxels(generator.generate(slab).hu), voxels(expected))

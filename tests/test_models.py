@@ -93,7 +93,7 @@ def test_a_running_pipeline_keeps_its_model_and_records_it(head_series, tmp_path
     sha256, pipeline = load_model(path).sha256, Pipeline(SiteSettings(ct=CtSettings(model=path)))
     save_model(SliceNet((8, 16)), path, {"sequences": ["T1"]})
     assert pipeline.convert([head_series]).ct.provenance.model_sha256 == sha256
-    assert Pipeline(SiteSettings(ct=CtSettings(model=path))).generator.model_sha256 != sha256
+    assert Pipeline(SiteSettings(ct=CtSettings(model=path))).methods.network.model_sha256 != sha256
 
 
 def test_a_sequence_that_a_model_never_saw_is_held(head_series, tmp_path):

@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import time
+from contextlib import closing
 
 import pydicom
 import pytest
@@ -16,6 +17,7 @@ from sctnode.cli.demo import free_port
 from sctnode.conversion.inspection import inspect
 from sctnode.conversion.model_file import SHIPPED_MODEL
 from sctnode.node.service import POLL_SECONDS
+from sctnode.node.store import Store
 from sctnode.training.demo_head import write_mr_series
 from soak import KILLS_A_STUDY, soak
 from support import dciodvfy_errors, edit, small_scan, wait_until
@@ -50,6 +52,33 @@ def test_late_slices_give_a_new_ct_that_says_which_it_replaces(clinic, coarse_se
     assert "was sent before" in clinic.job()["reason"]
     assert "doubled" in clinic.job()["reason"]
     assert clinic.job()["instances"] == len(files) + 1
+
+
+def test_a_ct_made_in_the_quiet_time_waits_for_its_end_and_is_dropped_if_more_arrives(
+    clinic, coarse_series
+):
+    files, inbox = sorted(coarse_series.iterdir()), clinic.start_tps()
+
+    def end_quiet_time():
+        with closing(Store(clinic.data_dir)) as store, store.transaction() as db:
+            db.execute("UPDATE jobs SET due = 1")
+
+    def outbox():
+        return set(clinic.data_dir.glob("outbox/1-*"))
+
+    clinic.start_node(quiet_seconds=3600)
+    clinic.push(*files[12:])
+    first = wait_until(outbox)
+    assert (clinic.job()["state"], list(inbox.iterdir())) == ("receiving", [])
+    clinic.push(*files[:12])
+    second = wait_until(lambda: outbox() - first)
+    end_quiet_time()
+    clinic.wait_for("delivered")
+    assert outbox() == second
+    ((image, *_),) = series_in(inbox).values()
+    assert len(image.SourceImageSequence) == len(files)
+    assert "replaces" not in image.SeriesDescription
+    assert b'seconds_count{stage="convert"} 2.0' in http(clinic.status_port, "/metrics")[1]
 
 
 def test_a_crashing_conversion_fails_one_job_and_not_the_node(clinic, coarse_series):

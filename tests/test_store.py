@@ -145,6 +145,17 @@ def test_a_study_waits_longer_while_its_transfer_is_unfinished(store):
     assert len(jobs.start_conversion(store).sources) == 2
 
 
+def test_a_study_is_taken_early_once_and_only_after_its_transfer(store, monkeypatch):
+    monkeypatch.setattr(jobs, "PAUSE_SECONDS", 0)
+    receive(store, "late", wait_seconds=60)
+    assert jobs.start_early(store) is None
+    jobs.transfer_ended(store, [1], quiet_seconds=60)
+    early = jobs.start_early(store)
+    assert (state(store), jobs.start_early(store)) == (State.RECEIVING, None)
+    jobs.resume(store, quiet_seconds=0, unfinished_seconds=0)
+    assert jobs.start_conversion(store) == early
+
+
 def test_a_release_does_not_wait_again_after_a_restart(store):
     conclude(store, State.HELD, held_by=["coverage"])
     decisions.release(store, 1, "physicist", "reason")

@@ -14,6 +14,7 @@ from pynetdicom import AE, evt
 from sctnode.cli import output
 from sctnode.config.errors import HeldError, SctError
 from sctnode.config.settings import Destination, NodeSettings, Settings, Source
+from sctnode.conversion.head import standard_image
 from sctnode.dicom_io.frames import read_headers
 from sctnode.dicom_io.stacks import sort_into_stacks
 from sctnode.dicom_io.staging import staged
@@ -54,7 +55,7 @@ def run_demo(mr_folder: Path | None, folder: Path | None) -> None:
 
         mr = next(stack for stack in sort_into_stacks(frames) if stack.fingerprint == fingerprint)
         ct = sitk.ReadImage(sitk.ImageSeriesReader.GetGDCMSeriesFileNames(str(draft / "ct")))
-        save_picture(mr.read_image(), ct, draft / "picture.png")
+        save_picture(standard_image(mr.read_image()), ct, draft / "picture.png")
     print(f"The planning system on port {tps.port} received {ct.GetDepth()} CT slices.")
     print(f"CT:      {folder / 'ct'}\nPicture: {folder / 'picture.png'}")
 

@@ -1,6 +1,7 @@
 """The physicist's commands: the curve, one CT's evaluation, and commissioning."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +14,8 @@ from sctnode.cli.options import (
     By,
     Calibration,
     Config,
+    Library,
+    Method,
     SiteConfig,
     person,
     site_settings,
@@ -152,6 +155,8 @@ def commission(
     model: Annotated[
         Path | None, _file("The model to commission. Default: the configured one.")
     ] = None,
+    method: Method = None,
+    library: Library = None,
     compare: Annotated[list[Path] | None, _file("Another model to compare it with.")] = None,
     register: Register = True,
     dose: Annotated[
@@ -167,9 +172,14 @@ def commission(
 ) -> None:
     """Evaluate a model on a site's pairs against its tolerances, and write the report."""
     output.require_unused(target)
-    site = site_settings(config, model=model, calibration=calibration, mask_shell_mm=mask_shell_mm)
-    from rich.progress import track
-
+    site = site_settings(
+        config,
+        method=method,
+        model=model,
+        library=library,
+        calibration=calibration,
+        mask_shell_mm=mask_shell_mm,
+    )
     from sctnode.dicom_io.staging import staged
     from sctnode.evaluation.commissioning import Commissioning, Options
     from sctnode.evaluation.recalculation import can_recalculate
@@ -179,7 +189,7 @@ def commission(
         Options(site, compare or (), register, dose and can_recalculate(), trained_on)
     )
     with staged(target) as draft:  # which fails now, and not after an hour, if it cannot write
-        report = run.run(cohort, lambda folders: track(folders, console=output.console()))
+        report = run.run(cohort, partial(output.track, activity="Evaluating"))
         write_commissioning(report, run.plots, draft)
     for entry in report["left_out"]:
         print(one_line(f"left out: {entry['folder']} {entry['scan']}: {entry['reason']}"))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sctnode.config import names
 from sctnode.config.errors import SettingsError, one_line
 
 if TYPE_CHECKING:
@@ -23,6 +24,12 @@ SiteConfig = Annotated[
 Calibration = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A table of CT number and stopping power.")
 ]
+Method = Annotated[
+    names.Method | None, typer.Option(help="The network (the default), or look-up tables.")
+]
+Library = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Look-up tables other than the shipped ones.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 By = Annotated[str, typer.Option(metavar="NAME", help="Your name, beside your login.")]
 
@@ -33,7 +40,12 @@ def site_settings(config: Path | None, **ct_options: object) -> "SiteSettings":
     from sctnode.config.settings import SiteSettings
 
     site = load_site_settings(config) if config else SiteSettings()
-    return site.with_ct(**{key: value for key, value in ct_options.items() if value is not None})
+    site = site.with_ct(**(given := {k: v for k, v in ct_options.items() if v is not None}))
+    if "model" in given and site.ct.method == "lookup":
+        raise SettingsError("--model names a network; look-up tables are named with --library")
+    if "library" in given and site.ct.method != "lookup" and not site.checks.compare_with_lookup:
+        raise SettingsError("--library needs --method lookup")
+    return site
 
 
 def short(text: str) -> str:

@@ -3,27 +3,40 @@
 import shutil
 import sys
 import textwrap
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 from sctnode.config.errors import SettingsError, one_line
 from sctnode.node.phrases import label, progress_lines, when, without_repeats
 
-if TYPE_CHECKING:
-    from rich.console import Console
+Item = TypeVar("Item")
+QUIET_SECONDS = 30
 
 
 def progress(activity: str) -> AbstractContextManager[object]:
     if not sys.stderr.isatty():
         return nullcontext()
-    return console().status(activity)
-
-
-def console() -> "Console":
     from rich.console import Console
 
-    return Console(stderr=True)
+    return Console(stderr=True).status(activity)
+
+
+def track(items: Sequence[Item], activity: str) -> Iterator[Item]:
+    """A bar on a terminal. A log file shows none, so it gets a line now and then."""
+    if sys.stderr.isatty():
+        from rich import console, progress
+
+        yield from progress.track(items, activity, console=console.Console(stderr=True))
+        return
+    said = time.monotonic()
+    for done, item in enumerate(items):
+        if time.monotonic() > said + QUIET_SECONDS:
+            print(f"{activity}: {done} of {len(items)}", file=sys.stderr)
+            said = time.monotonic()
+        yield item
 
 
 def require_unused(target: Path) -> None:

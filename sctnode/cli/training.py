@@ -1,12 +1,14 @@
 """The commands that make a site's own model."""
 
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
 from sctnode.cli import output
+from sctnode.cli.options import Method
 from sctnode.config.errors import SctError, SettingsError, one_line
 
 commands = typer.Typer()
@@ -35,14 +37,12 @@ def prepare(
     output.require_unused(target)
     if not all(0.5 <= mm <= 5 for mm in voxel_mm):
         raise SettingsError("--voxel-mm: each size must be from 0.5 to 5")
-    from rich.progress import track
-
     from sctnode.training import prepare as preparation
     from sctnode.training.cases import TRAINING_FILE
 
     options = preparation.PrepareOptions(register, keep_flagged, validation_share, voxel_mm)
     report = preparation.prepare(
-        patients, target, options, lambda folders: track(folders, console=output.console())
+        patients, target, options, partial(output.track, activity="Preparing")
     )
     for entry in report:
         if entry.reason:
@@ -57,6 +57,7 @@ def prepare(
 
 @commands.command()
 def train(
+    context: typer.Context,
     data: Annotated[
         list[Path],
         typer.Argument(exists=True, metavar="DATA...", help="Training files, or their folders."),
@@ -64,6 +65,7 @@ def train(
     folder: Annotated[
         Path, typer.Argument(metavar="RUN", help="Gets the model. A run found here is resumed.")
     ],
+    method: Method = None,
     steps: Annotated[
         int | None, typer.Option(min=1, help="Default: 45000; fine-tuning 3000; --paper 98000.")
     ] = None,
@@ -96,7 +98,16 @@ def train(
         Path | None, typer.Option(metavar="FILE", help="For --paper: a pretrained ResNet.")
     ] = None,
 ) -> None:
-    """Train a model from scratch, or fine-tune one. Runs under torchrun too."""
+    """Train or fine-tune a network, also under torchrun, or fit a library of look-up tables."""
+    from sctnode.training.cases import TRAINING_FILE
+
+    files = [path / TRAINING_FILE if path.is_dir() else path for path in data]
+    if method == "lookup":
+        for name in context.params.keys() - {"data", "folder", "method"}:
+            if (source := context.get_parameter_source(name)) and source.name != "DEFAULT":
+                raise SettingsError(f"--{name.replace('_', '-')} is not for --method lookup")
+        _fit_library(files, folder)
+        return
     paper_options: dict[str, Any] = {
         "loss": loss,
         "groups": groups,
@@ -109,7 +120,6 @@ def train(
     if given and not paper:
         raise SettingsError(f"--{next(iter(given)).replace('_', '-')} needs --paper")
     from sctnode.conversion.model_file import SHIPPED_MODEL
-    from sctnode.training.cases import TRAINING_FILE
     from sctnode.training.options import Options, PaperOptions
     from sctnode.training.progress import train_with_progress
 
@@ -123,5 +133,21 @@ def train(
         checkpoint_steps=checkpoint_steps,
         seed=seed,
     )
-    files = [path / TRAINING_FILE if path.is_dir() else path for path in data]
     train_with_progress(files, folder, options)
+
+
+def _fit_library(files: list[Path], folder: Path) -> None:
+    output.require_unused(folder)
+    from sctnode.conversion.lookup.converter import LIBRARY_FILE
+    from sctnode.training.lookup.library import fit_library
+
+    scores = fit_library(files, folder, output.track)
+    print(f"Leaving one of {scores['patients']} patients out, as mean and standard deviation:")
+    for key, name in (
+        ("mae_head_hu", "MAE inside the head"),
+        ("bias_head_hu", "Bias inside the head"),
+        ("mae_body_hu", "MAE in the body"),
+        ("mae_bone_hu", "MAE in bone"),
+    ):
+        print(f"  {name}: {scores['mean'][key]:.0f} +/- {scores['deviation'][key]:.0f} HU")
+    print(f"The library is {folder / LIBRARY_FILE}, with plots of its tables beside it.")

@@ -1,9 +1,11 @@
-"""The names that users type and rely on: sequences, checks and companion objects."""
+"""The names that users type and rely on: sequences, methods, checks and companion objects."""
 
 from enum import StrEnum
 from typing import Literal
 
 Sequence = Literal["T1", "T1C", "T2", "FLAIR", "PD", "OTHER"]
+T1_SEQUENCES = "T1", "T1C"
+Method = Literal["network", "lookup"]
 
 
 class Check(StrEnum):
@@ -27,6 +29,7 @@ class Check(StrEnum):
     SKULL = "skull"
     UNCERTAINTY = "uncertainty"
     AGREEMENT = "agreement"
+    LOOKUP = "lookup"
 
 
 # After these findings there is no volume of one patient that could be converted.

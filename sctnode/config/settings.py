@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, model_validator
 
-from sctnode.config.names import NEVER_ACCEPTED, Check, Companion, Sequence
+from sctnode.config.names import NEVER_ACCEPTED, Check, Companion, Method, Sequence
 
 
 def _dicom_text(longest: int) -> AfterValidator:
@@ -67,7 +67,9 @@ class CtSettings(Table):
     voxel_mm: float = Field(default=1, ge=0.5, le=3)
     margin_mm: float = Field(default=20, ge=0, le=100)
     calibration: SettingsPath | None = None
+    method: Method = "network"
     model: SettingsPath | None = None
+    library: SettingsPath | None = None
     tile_memory_mb: float = Field(default=4000, gt=0)
     mask_shell_mm: float = Field(default=0, ge=0, le=10)
     approvals: SettingsPath | None = None  # loading a file makes it one beside that file
@@ -88,6 +90,7 @@ class Tolerances(Table):
 
 class CheckSettings(Table):
     require_3d_distortion_correction: bool = False
+    compare_with_lookup: bool = False
 
 
 class Rule(Table):
@@ -148,6 +151,12 @@ class StatusSettings(Table):
     port: Port | None = None
     monitoring_port: Port | None = None
     monitoring_host: IPv4Address = IPv4Address("127.0.0.1")
+
+    @property
+    def addresses(self) -> dict[str, tuple[str, int]]:
+        """By key, those that are switched on."""
+        hosts = {"port": "127.0.0.1", "monitoring_port": str(self.monitoring_host)}
+        return {key: (host, port) for key, host in hosts.items() if (port := getattr(self, key))}
 
 
 class Source(Table):

@@ -1,4 +1,4 @@
-"""How far the synthetic CTs from two scans of one head agree. Each is a check on the other."""
+"""How far the synthetic CTs of one head agree: from two scans, or by two methods."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from sctnode.conversion import grid
 from sctnode.conversion.calibration import Curve
 from sctnode.conversion.findings import Finding, Verdict
 from sctnode.conversion.intensity import AIR_HU, BODY_ABOVE_HU, BONE_ABOVE_HU, SKIN_HU
+from sctnode.conversion.methods import Conversion
 from sctnode.conversion.rays import THROUGH_VAULT, cast_rays, cranium_centre_mm
 from sctnode.conversion.registration import cranium, register_cts
 
@@ -19,16 +20,15 @@ MAX_DEPTH_DIFFERENCE_MM = 3.5
 MIN_BONE_DICE = 0.8
 
 
-class Conversion(NamedTuple):
-    mr: sitk.Image
-    ct: sitk.Image  # axial
-    uncertainty_hu: sitk.Image | None = None
-
-
 class Agreement(NamedTuple):
     difference_hu: float  # mean absolute, in the body
     bone_dice: float
-    depth_mm: float  # water-equivalent, from the skin to the centre: the 95th percentile
+    rays_mm: NDArray[np.float64]  # the first's water-equivalent depth less the second's
+
+    @property
+    def depth_mm(self) -> float:
+        """What 95% of the rays through the vault, from the skin to the centre, stay within."""
+        return float(np.percentile(np.abs(self.rays_mm), 95))
 
 
 def bone_dice(first_hu: NDArray[Any], second_hu: NDArray[Any]) -> float:
@@ -40,7 +40,7 @@ def measure_agreement(first: Conversion, second: Conversion, curve: Curve) -> Ag
     """Compare the crania after rigid registration, where both were scanned. Jaw and neck move."""
     centre_mm = cranium_centre_mm(first.ct, SKIN_HU)
     ours = cranium(first.ct)
-    to_second = register_cts(ours, second.ct)
+    to_second = sitk.Transform() if first.mr is second.mr else register_cts(ours, second.ct)
     theirs = sitk.Resample(second.ct, ours, to_second, sitk.sitkLinear, AIR_HU)
     scanned = grid.field_of_view(first.mr, ours) & grid.field_of_view(second.mr, ours, to_second)
     pair = [sitk.Mask(ct, scanned, AIR_HU) for ct in (ours, theirs)]
@@ -53,12 +53,12 @@ def measure_agreement(first: Conversion, second: Conversion, curve: Curve) -> Ag
     return Agreement(
         difference_hu=float(np.abs(our_hu[body].astype(np.float32) - their_hu[body]).mean()),
         bone_dice=bone_dice(our_hu, their_hu),
-        depth_mm=float(np.percentile(np.abs(our_mm - their_mm), 95)),
+        rays_mm=our_mm - their_mm,
     )
 
 
 def check_agreement(agreement: Agreement, other_name: str) -> Iterator[Finding]:
-    """One finding, which is only noted if the two agree."""
+    """Of two sequences: one finding, which is only noted if they agree."""
     observation = (
         f"The CT from {other_name} differs by {agreement.depth_mm:.1f} mm of water-equivalent "
         f"depth (limit {MAX_DEPTH_DIFFERENCE_MM:g}) and by {agreement.difference_hu:.0f} HU, "
@@ -72,3 +72,24 @@ def check_agreement(agreement: Agreement, other_name: str) -> Iterator[Finding]:
         yield Finding(Check.AGREEMENT, observation, advice, agreement.bone_dice, MIN_BONE_DICE)
     else:
         yield Finding(Check.AGREEMENT, observation, "They agree.", *measure, Verdict.CONVERT)
+
+
+def note_on_lookup(agreement: Agreement) -> Finding:
+    """It holds nothing, as it mostly measures the tables' own error; see docs/lookup.md."""
+    observation = (
+        f"The look-up method differs by {agreement.depth_mm:.1f} mm of water-equivalent depth "
+        f"(95% of rays through the vault; median {np.median(-agreement.rays_mm):+.1f} mm), "
+        f"with a bone Dice of {agreement.bone_dice:.2f}."
+    )
+    advice = "It is the less accurate of the two."
+    return Finding(
+        Check.LOOKUP, observation, advice, agreement.depth_mm, "none", "mm", Verdict.CONVERT
+    )
+
+
+def note_without_lookup(cause: str) -> Finding:
+    observation, advice = (
+        f"The look-up method did not run: {cause}.",
+        "The CT has no second opinion.",
+    )
+    return Finding(Check.LOOKUP, observation, advice, "not run", "none", effect=Verdict.CONVERT)

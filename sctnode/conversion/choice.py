@@ -2,9 +2,16 @@
 
 from collections.abc import Callable, Sequence
 
+from sctnode.config.errors import SctError
+from sctnode.config.names import T1_SEQUENCES, Check
 from sctnode.conversion.findings import Verdict
+from sctnode.conversion.header_checks import check_one_patient
 from sctnode.conversion.policy import MODEL_SEQUENCES
 from sctnode.conversion.scan import Scan
+from sctnode.dicom_io.stacks import group_by
+
+STRAY_IMAGES = 3
+AS_T2 = "Taken as the T2 of the look-up method."
 
 
 def _sequence_rank(scan: Scan) -> int:
@@ -18,6 +25,9 @@ _CRITERIA: dict[str, Callable[[Scan], float]] = {
     "is preferred by a rule": lambda scan: not scan.preferred_by,
     "passes the checks": lambda scan: scan.verdict != Verdict.CONVERT,
     "could be released": lambda scan: scan.is_broken,
+    "has a sequence that the model knows": lambda scan: any(
+        finding.check == Check.SEQUENCE for finding in scan.obstacles
+    ),
     "has fewer findings": lambda scan: len(
         {f.check for f in scan.findings if f.effect != Verdict.CONVERT}
     ),
@@ -30,14 +40,13 @@ _CRITERIA: dict[str, Callable[[Scan], float]] = {
 }
 
 
-def _rank(scan: Scan) -> list[float]:
+def rank(scan: Scan) -> list[float]:
     return [criterion(scan) for criterion in _CRITERIA.values()]
 
 
-def choose(scans: Sequence[Scan]) -> Scan | None:
-    """Return the best scan of one study, and tell each scan why it is or is not that one."""
-    ranked = sorted(scans, key=_rank)
-    candidates = [scan for scan in ranked if scan.verdict != Verdict.IGNORE]
+def choose(scans: Sequence[Scan]) -> None:
+    """Mark the best scan of one study, and tell each scan why it is or is not that one."""
+    candidates = sorted((scan for scan in scans if scan.verdict != Verdict.IGNORE), key=rank)
     for scan in candidates:
         best = candidates[0]
         scan.chosen = scan is best
@@ -47,7 +56,44 @@ def choose(scans: Sequence[Scan]) -> Scan | None:
             scan.choice = "Chosen as the study's only candidate."
         else:
             scan.choice = f"Chosen over {candidates[1].name}: it {_advantage(best, candidates[1])}."
-    return ranked[0] if ranked else None
+
+
+def one_study(scans: list[Scan]) -> list[Scan]:
+    """The scans to convert from. A stray image of another study is set aside; a scan is not."""
+    candidates = [scan for scan in scans if scan.verdict != Verdict.IGNORE]
+    studies = list(group_by(candidates, lambda scan: scan.attribute("StudyInstanceUID")).values())
+    real = [study for study in studies if any(len(s.frames) > STRAY_IMAGES for s in study)]
+    kept = [scan for study in real or studies for scan in study]
+    for stray in set(candidates) - set(kept):
+        stray.chosen, stray.choice = False, "Not chosen: a stray image of another study."
+    if (count := len(real or studies)) > 1:
+        if not (mixed := list(check_one_patient(frame for s in kept for frame in s.frames))):
+            raise SctError(f"the input holds {count} MR studies; convert one at a time")
+        for scan in kept:
+            scan.add(mixed)
+        choose(kept)
+    return kept or scans
+
+
+def best_of(scans: Sequence[Scan]) -> Scan | None:
+    """The chosen scan, or else the one that came nearest."""
+    return min(scans, key=lambda scan: (not scan.chosen, rank(scan)), default=None)
+
+
+def best_t2(scans: Sequence[Scan]) -> Scan | None:
+    """For the look-up method to use beside the chosen T1: the best that passes its checks."""
+    fit = (s for s in scans if s.detection.sequence == "T2" and s.verdict == Verdict.CONVERT)
+    return min(fit, key=rank, default=None)
+
+
+def admit_t2(scans: Sequence[Scan]) -> None:
+    """The look-up method makes no CT from a T2 alone, but takes one beside a T1."""
+    if any(scan.chosen and scan.detection.sequence in T1_SEQUENCES for scan in scans):
+        for scan in scans:
+            if scan.detection.sequence == "T2":
+                scan.findings = [f for f in scan.findings if f.check != Check.SEQUENCE]
+        if t2 := best_t2(scans):
+            t2.choice = AS_T2
 
 
 def second_opinion(best: Scan, scans: Sequence[Scan]) -> Scan | None:
@@ -55,7 +101,7 @@ def second_opinion(best: Scan, scans: Sequence[Scan]) -> Scan | None:
     sequence = best.detection.sequence
     others = [s for s in scans if s.verdict == Verdict.CONVERT and s.detection.sequence != sequence]
     return min(
-        others, key=lambda s: (s.detection.sequence[:2] == sequence[:2], _rank(s)), default=None
+        others, key=lambda s: (s.detection.sequence[:2] == sequence[:2], rank(s)), default=None
     )
 
 

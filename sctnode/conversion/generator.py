@@ -11,24 +11,20 @@ import numpy as np
 import SimpleITK as sitk
 import torch
 from numpy.typing import NDArray
-from scipy import ndimage
 
 from sctnode.config.errors import SctError, one_line
 from sctnode.config.settings import CtSettings
 from sctnode.conversion import grid
 from sctnode.conversion.hardware import best_device, has_fast_bfloat16, mixed_precision
-from sctnode.conversion.head import largest_parts, network_input, slab_axis, standard_image
-from sctnode.conversion.intensity import AIR_HU
+from sctnode.conversion.head import clean_air, network_input, slab_axis
 from sctnode.conversion.model_file import SHIPPED_MODEL, load_model
 from sctnode.conversion.planes import predict_planes
 from sctnode.conversion.slice_network import SliceNet
 from sctnode.conversion.tiles import predict_tiles, tiles_at_once
-from sctnode.dicom_io.volumes import require_sane_size
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
-FAINTEST_SKIN_HU = -600
 MEMORY_MB = CtSettings().tile_memory_mb
 
 
@@ -83,13 +79,11 @@ class Generator:
             return action()
 
     def generate(self, mr: sitk.Image, uncertainty: bool = False) -> Prediction:
-        """Images on a grid around the head: axial, or for a slab in its own plane."""
-        require_sane_size(mr.GetSize(), mr.GetSpacing())
-        mr = standard_image(mr)
+        """From a standard image, on a grid around the head: axial, or in a slab's own plane."""
         thin = slab_axis(mr)
         mr = network_input(mr, self._network.voxel_mm)
         hu, *rest = self._with_fallback(lambda: self._predict(mr, thin, uncertainty))
-        return Prediction(*(grid.image_like(voxels, mr) for voxels in (_clean_air(hu), *rest)))
+        return Prediction(*(grid.image_like(voxels, mr) for voxels in (clean_air(hu), *rest)))
 
     def _predict(self, mr: sitk.Image, thin: int | None, uncertainty: bool) -> NDArray[np.float32]:
         volume = torch.from_numpy(sitk.GetArrayFromImage(mr)).to(self.device, self.dtype)
@@ -114,9 +108,3 @@ def cached_generator(path: Path | str | None, tile_memory_mb: float = MEMORY_MB)
 @lru_cache(maxsize=2)
 def _generator(path: Path, written_ns: int, tile_memory_mb: float) -> Generator:
     return Generator(path, tile_memory_mb=tile_memory_mb)
-
-
-def _clean_air(hu: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Turn ghosts and noise away from the body into exact air."""
-    near_body = ndimage.maximum_filter(largest_parts(hu > FAINTEST_SKIN_HU), 3)
-    return np.where(near_body, np.maximum(hu, AIR_HU), np.float32(AIR_HU))

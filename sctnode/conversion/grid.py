@@ -105,11 +105,11 @@ def spans(mask: NDArray[Any]) -> list[NDArray[np.intp]]:
 
 def planning_ct(sct: sitk.Image, mr: sitk.Image, voxel_mm: float, margin_mm: float) -> sitk.Image:
     """The sCT on an axial grid of cubic voxels, with a margin of air on every side."""
-    # Where the scanner saw nothing, the network's guess is not passed off as anatomy.
+    # Where the scanner saw nothing, a guess is not passed off as anatomy.
     sct = sitk.Mask(sct, field_of_view(mr, sct), AIR_HU)
     not_air = sitk.GetArrayViewFromImage(sct) > AIR_HU
     if not not_air.any():
-        raise SctError("the network finds no tissue in the MR")
+        raise SctError("no tissue was found in the MR")
     box = points_mm(sct, list(itertools.product(*spans(not_air))))
     padded = np.stack([box.min(axis=0) - margin_mm, box.max(axis=0) + margin_mm])
     return resample(sct, grid_around(padded, sct.GetOrigin(), voxel_mm), outside=AIR_HU)

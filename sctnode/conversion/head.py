@@ -9,16 +9,17 @@ from scipy import ndimage
 
 from sctnode.config.errors import SctError
 from sctnode.conversion import grid
-from sctnode.conversion.intensity import POOL_MM, SIGNAL_THRESHOLD, normalise
+from sctnode.conversion.intensity import AIR_HU, POOL_MM, SIGNAL_THRESHOLD, normalise
+from sctnode.dicom_io.volumes import require_sane_size
 
 CROP_MARGIN_MM = 8
+FAINTEST_SKIN_HU = -600
 SLAB_BELOW_MM = 40  # a thinner volume has too little context across its slices
 
 
 def standard_image(mr: sitk.Image) -> sitk.Image:
     """The MR with normalised intensity, no finer than needed, its axes nearest to LPS."""
-    if mr.GetNumberOfComponentsPerPixel() != 1:
-        raise SctError("the MR has several values a voxel; expected one")
+    require_sane_size(mr.GetSize(), mr.GetSpacing(), mr.GetNumberOfComponentsPerPixel())
     mr = grid.bin_voxels(mr, up_to_mm=1.1)
     oriented: sitk.Image = sitk.DICOMOrient(mr, "LPS")
     return grid.image_like(normalise(sitk.GetArrayViewFromImage(oriented)), oriented)
@@ -53,6 +54,19 @@ def network_input(mr: sitk.Image, voxel_mm: Sequence[float]) -> sitk.Image:
     box = box.clip(corners.min(axis=0) - reach_mm, corners.max(axis=0) + reach_mm)
     mr = grid.bin_voxels(mr, up_to_mm=min(voxel_mm))
     return grid.resample(mr, grid.grid_around(box, mr.GetOrigin(), voxel_mm))
+
+
+def has_data(mr: sitk.Image, target: sitk.Image) -> NDArray[np.bool_]:
+    """On the grid of `target`. Registration leaves empty outer slices, and the next are dim."""
+    near_signal = ndimage.maximum_filter(sitk.GetArrayViewFromImage(mr) != 0, (1, 25, 25))
+    scanned = grid.resample_mask(grid.image_like(near_signal.view(np.uint8), mr), target)
+    return np.asarray(ndimage.minimum_filter1d(sitk.GetArrayViewFromImage(scanned) > 0, 7, axis=0))
+
+
+def clean_air(hu: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Turn ghosts and noise away from the body into exact air."""
+    near_body = ndimage.maximum_filter(largest_parts(hu > FAINTEST_SKIN_HU), 3)
+    return np.where(near_body, np.maximum(hu, AIR_HU), np.float32(AIR_HU))
 
 
 def largest_parts(mask: NDArray[np.bool_]) -> NDArray[np.bool_]:

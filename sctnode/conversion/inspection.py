@@ -4,14 +4,13 @@ import math
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from pydicom.uid import UID
 
 from sctnode.config.errors import SctError
 from sctnode.config.names import Check
-from sctnode.conversion.choice import choose
+from sctnode.conversion.choice import AS_T2, admit_t2, best_of, choose, one_study, rank
 from sctnode.conversion.findings import Finding, Verdict
 from sctnode.conversion.head_view import HeadView
 from sctnode.conversion.header_checks import (
@@ -36,6 +35,7 @@ from sctnode.dicom_io.processes import WORKERS
 from sctnode.dicom_io.stacks import Stack, group_by, sort_into_stacks
 from sctnode.dicom_io.volumes import is_volume_file
 
+KEPT_IMAGES = 3  # in memory, so that converting them needs no second reading
 NOTHING_TO_DO = "Nothing needs to be done."
 
 
@@ -60,12 +60,27 @@ def inspect(paths: Collection[Path], policy: Policy | None = None) -> Inspection
         studies.append([Scan(path, detect_by_name(path.name), policy.acceptances(path))])
     scans = [scan for study in studies for scan in study]
     candidates = [scan for scan in scans if scan.verdict != Verdict.IGNORE]
+    likeliest = sorted(candidates, key=rank)[:KEPT_IMAGES]
     with ThreadPoolExecutor(min(WORKERS, 4)) as pool:
-        list(pool.map(partial(_judge_contents, policy=policy), candidates))
+        list(pool.map(lambda scan: _judge_contents(scan, policy, scan in likeliest), candidates))
     for study in studies:
         _share_voids(study)
         choose(study)
+        if policy.site.ct.method == "lookup":
+            admit_t2(study)
     return Inspection(scans + list(map(_damaged_file, headers.damaged)), headers.not_dicom)
+
+
+def inspect_t2(path: Path, t1: Scan, policy: Policy) -> Scan:
+    """The T2 that was named for the look-up method. Whatever stands against it holds the T1."""
+    t2 = best_of(one_study(inspect([path], replace(policy, sequences=["T2"])).scans))
+    if t2 is None:
+        raise SctError(f"{path} holds no DICOM files; expected a T2")
+    t2.chosen, t2.choice = False, AS_T2
+    faults = (finding for finding in t2.findings if finding.effect != Verdict.CONVERT)
+    t1.add(replace(fault, observation=f"In the T2: {fault.observation}") for fault in faults)
+    t1.add(check_one_patient([*t1.frames, *t2.frames]))
+    return t2
 
 
 def _judge_headers(stacks: list[Stack], policy: Policy) -> list[Scan]:
@@ -105,12 +120,12 @@ def _identify(stack: Stack, series: list[Stack], policy: Policy) -> Scan:
     return scan
 
 
-def _judge_contents(scan: Scan, policy: Policy) -> None:
+def _judge_contents(scan: Scan, policy: Policy, keep_image: bool) -> None:
     # Even a stack with a gap shows its contrast.
     readable = not isinstance(scan.source, Stack) or scan.source.has_geometry
     if readable and (scan.detection is UNKNOWN or not scan.is_broken):
         try:
-            _judge_voxels(scan)
+            _judge_voxels(scan, keep_image)
         except SctError as error:
             fault, advice = f"Cannot read the scan: {error}.", "Export it again."
             scan.add([Finding(Check.UNREADABLE, fault, advice, "unreadable", "readable")])
@@ -124,8 +139,10 @@ def _judge_contents(scan: Scan, policy: Policy) -> None:
         scan.add([Finding(Check.SEQUENCE, fault, advice, sequence, known)])
 
 
-def _judge_voxels(scan: Scan) -> None:
+def _judge_voxels(scan: Scan, keep_image: bool) -> None:
     head = HeadView(scan.read_image())
+    if keep_image:
+        scan.image = head.mr
     findings = list(check_image(head))
     if scan.detection is UNKNOWN and all(f.check != Check.NOT_A_HEAD for f in findings):
         scan.detection = detect_by_pixels(head)

@@ -1,7 +1,6 @@
 """A trained model on disk: safetensors weights, with their description and hash in its metadata."""
 
 import hashlib
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from torch import Tensor
 from sctnode.config.errors import SctError
 from sctnode.conversion.paper_network import PaperNet
 from sctnode.conversion.slice_network import SliceNet
-from sctnode.conversion.tensor_file import read_tensors, write_tensors
+from sctnode.conversion.tensor_file import read_tensors, require_sealed, write_sealed
 
 FORMAT_VERSION = 2
 SHIPPED_MODEL = Path(__file__).parent / "models" / "head.safetensors"
@@ -25,13 +24,6 @@ class Model(NamedTuple):
     sha256: str  # of the whole file
 
 
-def _content_sha256(weights: dict[str, Tensor], description: dict[str, Any]) -> str:
-    digest = hashlib.sha256(json.dumps(description, sort_keys=True).encode())
-    for name in sorted(weights):
-        digest.update(name.encode() + weights[name].numpy().tobytes())
-    return digest.hexdigest()
-
-
 def save_model(network: Network, path: Path, training: dict[str, Any]) -> None:
     weights = {
         name: (tensor.half() if tensor.is_floating_point() else tensor).cpu()
@@ -43,8 +35,7 @@ def save_model(network: Network, path: Path, training: dict[str, Any]) -> None:
         "shape": network.shape,
         "training": training,
     }
-    description["sha256"] = _content_sha256(weights, description)
-    write_tensors(path, "model", weights, description)
+    write_sealed(path, "model", weights, description)
 
 
 def _from_format_1(weights: dict[str, Tensor], description: dict[str, Any]) -> None:
@@ -60,8 +51,8 @@ def load_model(path: Path) -> Model:
     try:
         if description["format_version"] == 1:
             _from_format_1(weights, description)
-        elif description.pop("sha256") != _content_sha256(weights, description):
-            raise SctError(f"model {path} is damaged: its content does not match its hash")
+        else:
+            require_sealed(path, weights, description)
         network = NETWORKS[description["network"]](**description["shape"])
         network.load_state_dict(weights)
         training = description["training"]

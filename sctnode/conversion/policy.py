@@ -37,6 +37,8 @@ class Policy:
                 accepted |= dict.fromkeys(sender.accept, f"Accepted for source {sender.ae_title}")
             for release in self.releases.get(source.fingerprint, ()):
                 accepted |= dict.fromkeys(release.checks, release.record)
+        if self.site.ct.method == "lookup":  # its tables mean nothing in another contrast
+            accepted.pop(Check.SEQUENCE, None)
         return {check: by for check, by in accepted.items() if check not in NEVER_ACCEPTED}
 
     def rule_for(self, stack: Stack, key: str) -> tuple[str, Rule] | None:

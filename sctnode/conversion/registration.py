@@ -1,6 +1,7 @@
 """Rigid registration of two scans of one head, by mutual information."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import SimpleITK as sitk
@@ -18,16 +19,25 @@ VOXELS_MM = 6, 3, 1.5
 SAMPLES = 30_000
 
 
+class _Head(NamedTuple):
+    image: sitk.Image  # without its extreme values
+    centre_mm: NDArray[np.float64]
+
+
 def register_rigidly(mr: sitk.Image, ct: sitk.Image) -> sitk.Euler3DTransform:
     """The transform from MR points to CT points. The MR is normalised, and the CT in HU."""
-    centre_mm = cranium_centre_mm(mr, TISSUE_THRESHOLD)
-    return _register(sitk.Clamp(mr, upperBound=3), centre_mm, ct)
+    return _register(_of_mr(mr), _of_ct(ct))
+
+
+def register_mrs(fixed: sitk.Image, moving: sitk.Image) -> sitk.Euler3DTransform:
+    """The transform from points of the first normalised MR to points of the second."""
+    return _register(_of_mr(fixed), _of_mr(moving))
 
 
 def register_cts(fixed: sitk.Image, moving: sitk.Image) -> sitk.Euler3DTransform:
     """The transform from points of the first CT to points of the second, by their crania."""
     fixed, moving = (grid.bin_voxels(ct, VOXELS_MM[-1]) for ct in (cranium(fixed), moving))
-    return _register(_windowed(fixed), cranium_centre_mm(fixed, SKIN_HU), moving)
+    return _register(_of_ct(fixed), _of_ct(moving))
 
 
 def cranium(ct: sitk.Image) -> sitk.Image:
@@ -37,19 +47,24 @@ def cranium(ct: sitk.Image) -> sitk.Image:
     return upper
 
 
-def _register(
-    head: sitk.Image, centre_mm: NDArray[np.float64], ct: sitk.Image
-) -> sitk.Euler3DTransform:
-    shift_mm = cranium_centre_mm(ct, SKIN_HU) - centre_mm
+def _of_mr(mr: sitk.Image) -> _Head:
+    return _Head(sitk.Clamp(mr, upperBound=3), cranium_centre_mm(mr, TISSUE_THRESHOLD))
+
+
+def _of_ct(ct: sitk.Image) -> _Head:
+    return _Head(_windowed(ct), cranium_centre_mm(ct, SKIN_HU))
+
+
+def _register(first: _Head, second: _Head) -> sitk.Euler3DTransform:
+    shift_mm = second.centre_mm - first.centre_mm
     # The first start suits scans that come registered, or that cover different parts of the head.
     starts = [(0.0, np.zeros(3)), *((np.radians(nod), shift_mm) for nod in NODS_DEGREES)]
     transforms = [
-        sitk.Euler3DTransform(centre_mm.tolist(), nod, 0, 0, shift.tolist())
+        sitk.Euler3DTransform(first.centre_mm.tolist(), nod, 0, 0, shift.tolist())
         for nod, shift in starts
     ]
-    ct = _windowed(ct)
     for voxel_mm in VOXELS_MM:
-        fixed, moving = (grid.bin_voxels(image, voxel_mm) for image in (head, ct))
+        fixed, moving = (grid.bin_voxels(head.image, voxel_mm) for head in (first, second))
         costs = [_refine(transform, fixed, moving, voxel_mm) for transform in transforms]
         if min(costs) == np.inf:
             raise SctError("the two scans could not be registered")

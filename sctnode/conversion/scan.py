@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import SimpleITK as sitk
 
 from sctnode.config.names import NEVER_ACCEPTED
 from sctnode.conversion.findings import Finding, Verdict
+from sctnode.conversion.head import standard_image
 from sctnode.conversion.sequence import Detection
 from sctnode.dicom_io.frames import Frame
 from sctnode.dicom_io.stacks import Stack
@@ -63,6 +65,10 @@ class Scan:
 
     def number(self, keyword: str) -> float:
         return self.frames[0].number(keyword) if self.frames else 0
+
+    @cached_property
+    def image(self) -> sitk.Image:
+        return standard_image(self.read_image())
 
     def read_image(self) -> sitk.Image:
         source = self.source

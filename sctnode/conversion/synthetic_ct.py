@@ -4,12 +4,14 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
 from pydicom.uid import UID
 
+from sctnode.config.names import Method
 from sctnode.config.settings import Identity
 from sctnode.conversion import grid
 from sctnode.conversion.approvals import Approvals
@@ -27,31 +29,34 @@ from sctnode.dicom_io.writing import write_series
 
 @dataclass(frozen=True)
 class SyntheticCt:
-    hu: sitk.Image  # on an axial grid, as the network gave it
+    hu: sitk.Image  # on an axial grid, as the method gave it
     uncertainty_hu: sitk.Image | None  # on the network's grid
-    scan: Scan
+    sources: Sequence[Scan]  # the chosen scan, and the T2 if it was used
+    method: Method
     model_sha256: str
     curve: Curve
     approvals: Approvals
 
-    @property
+    @cached_property
     def image(self) -> sitk.Image:
         return within_curve(self.hu, self.curve)
 
-    @property
+    @cached_property
     def uncertainty(self) -> sitk.Image | None:
         """On the CT's grid."""
         doubt = self.uncertainty_hu
         return None if doubt is None else grid.resample(doubt, self.hu, outside=0)
 
-    @property
+    @cached_property
     def provenance(self) -> Provenance:
-        sequence = self.scan.detection.sequence
+        scan = self.sources[0]
+        sequence = scan.detection.sequence + "+T2" * len(self.sources[1:])
         approval = self.approvals.find(self.model_sha256, self.curve.sha256, sequence)
-        accepted = [finding for finding in self.scan.findings if finding.accepted]
-        by_whom = group_by(accepted, lambda finding: self.scan.acceptances[finding.check])
+        accepted = [finding for finding in scan.findings if finding.accepted]
+        by_whom = group_by(accepted, lambda finding: scan.acceptances[finding.check])
         return Provenance(
             sequence=sequence.replace("OTHER", "MR"),
+            method=self.method,
             commissioning=approval.record if approval else None,
             accepted_checks=sorted({finding.check for finding in accepted}),
             acceptances=[
@@ -69,8 +74,9 @@ class SyntheticCt:
         self, folder: Path, identity: Identity, transfer_syntax: UID, replaces: Sequence[str] = ()
     ) -> UID:
         """Write the series into a new folder, and return its UID."""
-        if isinstance(source := self.scan.source, Stack):
-            header = ct_header(source, identity, self.provenance)
+        if isinstance(source := self.sources[0].source, Stack):
+            stacks = [scan.source for scan in self.sources if isinstance(scan.source, Stack)]
+            header = ct_header(stacks, identity, self.provenance)
         else:
             content_hash = hashlib.sha256(source.read_bytes()).hexdigest()
             header = anonymous_ct_header(content_hash, identity, self.provenance)

@@ -1,5 +1,6 @@
-"""Safetensors files with a versioned description: models, training files and checkpoints."""
+"""Safetensors files with a versioned description: for models, libraries and training."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any, Literal
@@ -11,12 +12,35 @@ from torch import Tensor
 from sctnode.config.errors import SctError
 from sctnode.dicom_io.staging import staged
 
-Kind = Literal["model", "training file", "checkpoint"]
+Kind = Literal["model", "library", "training file", "checkpoint"]
 _METADATA_KEYS = {
     "model": "sctnode",
+    "library": "sctnode.library",
     "training file": "sctnode.pairs",
     "checkpoint": "sctnode.checkpoint",
 }
+
+
+def _content_sha256(tensors: dict[str, Tensor], description: dict[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps(description, sort_keys=True).encode())
+    for name in sorted(tensors):
+        digest.update(name.encode() + tensors[name].numpy().tobytes())
+    return digest.hexdigest()
+
+
+def write_sealed(
+    path: Path, kind: Kind, tensors: dict[str, Tensor], description: dict[str, Any]
+) -> None:
+    """With a hash of its content. It holds no images, so a node under another user may read it."""
+    sealed = description | {"sha256": _content_sha256(tensors, description)}
+    write_tensors(path, kind, tensors, sealed)
+    path.chmod(0o644)
+
+
+def require_sealed(path: Path, tensors: dict[str, Tensor], description: dict[str, Any]) -> None:
+    content = {key: value for key, value in description.items() if key != "sha256"}
+    if description.get("sha256") != _content_sha256(tensors, content):
+        raise SctError(f"{path} is damaged: its content does not match its hash")
 
 
 def write_tensors(

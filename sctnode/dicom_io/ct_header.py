@@ -1,6 +1,6 @@
 """The attributes that all slices of a synthetic CT share. docs/dicom-output.md lists them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -9,6 +9,7 @@ import pydicom
 from pydicom import Dataset
 from pydicom.datadict import dictionary_VR
 
+from sctnode.config.names import Method
 from sctnode.config.settings import Identity
 from sctnode.dicom_io.files import read_header
 from sctnode.dicom_io.stacks import Stack
@@ -18,6 +19,7 @@ PRIVATE_GROUP = 0x0071
 PRIVATE_CREATOR = "SCTNODE CALIBRATION 1"  # the number is the block's format version
 SERIES_NUMBER_OFFSET = 9000
 LONG_TEXT_LENGTH = 10_240
+_METHODS = {"network": ("CT", "a neural network"), "lookup": ("LUT CT", "look-up tables")}
 _ENCODINGS = {"ISO_IR 100": "latin_1", "ISO_IR 192": "utf_8"}
 
 # Only what is listed is taken from the MR, so that no MR attribute is left over.
@@ -37,6 +39,7 @@ class Provenance:
     """How the CT was made, and how its HU become stopping power."""
 
     sequence: str
+    method: Method
     commissioning: str | None  # the site's approval of this model, curve and sequence
     accepted_checks: Sequence[str]
     acceptances: Sequence[str]  # each accepted finding, and who accepted it
@@ -47,13 +50,15 @@ class Provenance:
     curve_spr: Sequence[float]
 
 
-def ct_header(source: Stack, identity: Identity, provenance: Provenance) -> Dataset:
+def ct_header(sources: Sequence[Stack], identity: Identity, provenance: Provenance) -> Dataset:
+    """The CT belongs to the first source's study and frame of reference."""
+    source = sources[0]
     mr = read_header(source.first.path).dataset
     ct = Dataset()
     copy_patient_and_study(ct, mr, source.fingerprint)
     ct.SeriesNumber = SERIES_NUMBER_OFFSET + int(source.first.number("SeriesNumber")) % 10**9
     _describe_ct(ct, identity, provenance)
-    _refer_to_source(ct, source)
+    ct.SourceImageSequence = [image for stack in sources for image in _references(stack)]
     return ct
 
 
@@ -102,8 +107,9 @@ def _describe_ct(ct: Dataset, identity: Identity, provenance: Provenance) -> Non
     ct.SyntheticData = "YES"
     # The warning comes first, as planning systems cut long descriptions short.
     name = "Synthetic CT" if provenance.commissioning else "NOT COMMISSIONED synthetic CT"
-    ct.SeriesDescription = f"{name} from {provenance.sequence}"
-    ct.DerivationDescription = "Synthetic CT, computed from MR by a neural network."
+    label, means = _METHODS[provenance.method]
+    ct.SeriesDescription = f"{name.replace('CT', label)} from {provenance.sequence}"
+    ct.DerivationDescription = f"Synthetic CT, computed from MR by {means}."
     ct.BodyPartExamined = "HEAD"
     ct.AcquisitionNumber = None
     ct.RescaleIntercept, ct.RescaleSlope, ct.RescaleType = "0", "1", "HU"
@@ -146,8 +152,7 @@ def _add_acceptances(ct: Dataset, provenance: Provenance) -> None:
     ct.ImageComments = text.encode(encoding, "backslashreplace").decode(encoding)[:LONG_TEXT_LENGTH]
 
 
-def _refer_to_source(ct: Dataset, source: Stack) -> None:
-    ct.SourceImageSequence = []
+def _references(source: Stack) -> Iterator[Dataset]:
     for instance_uid in dict.fromkeys(frame.text("SOPInstanceUID") for frame in source.frames):
         reference = Dataset()
         reference.ReferencedSOPClassUID = source.first.text("SOPClassUID")
@@ -155,7 +160,7 @@ def _refer_to_source(ct: Dataset, source: Stack) -> None:
         reference.PurposeOfReferenceCodeSequence = [
             _dcm_code("121322", "Source image for image processing operation")
         ]
-        ct.SourceImageSequence.append(reference)
+        yield reference
 
 
 def _dcm_code(value: str, meaning: str) -> Dataset:

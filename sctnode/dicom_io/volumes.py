@@ -19,10 +19,12 @@ def is_volume_file(path: Path) -> bool:
     return path.name.lower().endswith(VOLUME_SUFFIXES) and not path.is_dir()
 
 
-def require_sane_size(size: Sequence[int], spacing_mm: Sequence[float]) -> None:
+def require_sane_size(size: Sequence[int], spacing_mm: Sequence[float], values: int = 1) -> None:
     """Refuse by the header, before any memory is allocated."""
     if len(size) != 3:
         raise SctError(f"the image has {len(size)} dimensions; expected 3")
+    if values != 1:
+        raise SctError("the image has several values a voxel; expected one")
     if not 0 < math.prod(size) <= MAX_VOXELS:
         raise SctError(f"the image has {math.prod(size):,} voxels; the limit is {MAX_VOXELS:,}")
     if (extent := max(n * mm for n, mm in zip(size, spacing_mm, strict=True))) > MAX_EXTENT_MM:
@@ -34,7 +36,7 @@ def read_volume(path: Path) -> sitk.Image:
     reader.SetFileName(str(path))
     try:
         reader.ReadImageInformation()
-        require_sane_size(reader.GetSize(), reader.GetSpacing())
+        require_sane_size(reader.GetSize(), reader.GetSpacing(), reader.GetNumberOfComponents())
         if reader.HasMetaDataKey("sform_code"):
             _require_whole_nifti(path, reader)
         image: sitk.Image = reader.Execute()

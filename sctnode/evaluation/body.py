@@ -7,14 +7,13 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from sctnode.conversion.intensity import SKIN_HU
+from sctnode.conversion.outline import fill_cavities
 
 
 def body_mask(ct_hu: NDArray[Any]) -> NDArray[np.bool_]:
     """For a slice or a volume at about 1 mm: what is over 4 mm thick, with its cavities."""
-    # Filled slice by slice, as the sinuses open to the outside through the nose.
-    in_plane = ndimage.generate_binary_structure(2, 1)[(None,) * (ct_hu.ndim - 2)]
-    solid = ndimage.binary_fill_holes(ct_hu > SKIN_HU, in_plane)
-    return np.asarray(ndimage.binary_opening(solid, iterations=2))
+    solid = fill_cavities(np.atleast_3d(ct_hu > SKIN_HU)).squeeze()
+    return np.asarray(ndimage.binary_opening(solid, iterations=2)).reshape(ct_hu.shape)
 
 
 def brain_mask(ct_hu: NDArray[Any]) -> NDArray[np.bool_]:

@@ -13,9 +13,10 @@ import SimpleITK as sitk
 from sctnode.config.errors import SctError, SettingsError
 from sctnode.config.settings import SiteSettings
 from sctnode.conversion.findings import Verdict
-from sctnode.conversion.head import slab_axis
+from sctnode.conversion.head import slab_axis, standard_image
 from sctnode.conversion.head_view import HeadView
 from sctnode.conversion.image_checks import check_image
+from sctnode.conversion.lookup.t2 import align_t2, check_t2
 from sctnode.conversion.pipeline import Pipeline
 from sctnode.conversion.pixel_sequence import detect_by_pixels
 from sctnode.conversion.result_checks import check_result
@@ -56,9 +57,9 @@ class Commissioning:
     def __init__(self, options: Options) -> None:
         self._options, site = options, options.site
         self.pipeline = Pipeline(site)
-        rivals = (site.with_ct(model=path) for path in options.rivals)
+        rivals = (site.with_ct(method="network", model=path) for path in options.rivals)
         self._models = {
-            p.generator.model_sha256[:12]: p for p in (self.pipeline, *map(Pipeline, rivals))
+            p.methods.chosen.model_sha256[:12]: p for p in (self.pipeline, *map(Pipeline, rivals))
         }
         self._trained_on = self._training_marks()
         self._person_of: dict[str, str] = {}
@@ -70,7 +71,7 @@ class Commissioning:
         """Of every model, so that a comparison is fair too."""
         marks: set[str] = set()
         for name, pipeline in self._models.items():
-            if (known := pipeline.generator.patients) is None and not self._options.trained_on:
+            if (known := pipeline.methods.chosen.patients) is None and not self._options.trained_on:
                 raise SettingsError(
                     f"model {name} does not record whom it was trained on; "
                     "name the folder of those patients with --trained-on"
@@ -104,10 +105,12 @@ class Commissioning:
         person = next((self._person_of[m] for m in marks if m in self._person_of), folder.name)
         self._person_of |= dict.fromkeys(marks, person)
         request = self._request(patient)
-        for sequence, source in patient.scans:
+        is_lookup = self._options.site.ct.method == "lookup"
+        t2 = next((source for name, source in patient.scans if is_lookup and name == "T2"), None)
+        for sequence, source in (scan for scan in patient.scans if scan[1] is not t2):
             try:
                 about = {"folder": folder.name, "patient": person, "scan": source.name}
-                results = list(self._evaluate(ct, sequence, source, request))
+                results = list(self._evaluate(ct, sequence, source, t2, request))
             except SctError as error:
                 self._leave_out(folder, source.name, str(error))
                 continue
@@ -130,23 +133,24 @@ class Commissioning:
         )
 
     def _evaluate(
-        self, ct: sitk.Image, sequence: str, source: Source, request: Request
+        self, ct: sitk.Image, sequence: str, source: Source, t2: Source | None, request: Request
     ) -> Iterator[tuple[Record, dict[str, str]]]:
         mr = source.read_image()
         is_whole, findings = slab_axis(mr) is None, []
         if is_whole:
             findings = list(check_image(head := HeadView(mr)))
             sequence = detect_by_pixels(head).sequence if sequence == "OTHER" else sequence
+        mr = head.mr if is_whole else standard_image(mr)
         if sequence not in self.pipeline.policy.sequences:
             raise SctError(f"its sequence is {sequence}, which the node would not convert")
         for name, pipeline in self._models.items():
-            sct = pipeline.generate(mr).ct if is_whole else pipeline.generator.generate(mr).hu
-            evaluation = evaluate(ct, within_curve(sct, request.curve), request)
-            on_result = list(check_result(sct)) if is_whole else []
-            held_by = {f.check for f in findings + on_result if f.effect == Verdict.HOLD}
-            case = {"model": name, "sequence": sequence, "whole_head": is_whole}
-            case |= {"held_by": sorted(held_by), "figures": evaluation.figures}
-            yield case, plot_all(evaluation) if pipeline is self.pipeline else {}
+            for suffix, sct in _synthetic_cts(pipeline, mr, t2):
+                evaluation = evaluate(ct, within_curve(sct, request.curve), request)
+                on_result = list(check_result(sct)) if is_whole else []
+                held_by = {f.check for f in findings + on_result if f.effect == Verdict.HOLD}
+                case = {"model": name, "sequence": sequence + suffix, "whole_head": is_whole}
+                case |= {"held_by": sorted(held_by), "figures": evaluation.figures}
+                yield case, plot_all(evaluation) if pipeline is self.pipeline else {}
 
     def _report(self) -> Record:
         tolerances, curve = self._options.site.tolerances, self.pipeline.curve
@@ -173,7 +177,7 @@ class Commissioning:
                 "format_version": FORMAT_VERSION,
                 "software": version("sctnode"),
                 "created": datetime.now(UTC).isoformat(timespec="seconds"),
-                "model_sha256": self.pipeline.generator.model_sha256,
+                "model_sha256": self.pipeline.methods.chosen.model_sha256,
                 "curve": {
                     "name": curve.name,
                     "sha256": curve.sha256,
@@ -189,6 +193,21 @@ class Commissioning:
             }
         )
         return report | {"sha256": report_sha256(report)}
+
+
+def _synthetic_cts(
+    pipeline: Pipeline, mr: sitk.Image, t2: Source | None
+) -> Iterator[tuple[str, sitk.Image]]:
+    """The look-up method gives one with a T2 and one without, as the node may use either."""
+    methods, is_lookup = pipeline.methods, pipeline.site.ct.method == "lookup"
+    if slab_axis(mr) is not None:  # which keeps its own plane
+        yield "", methods.lookup.generate(mr) if is_lookup else methods.network.generate(mr).hu
+        return
+    yield "", (methods.by_lookup(mr) if is_lookup else methods.by_network(mr)).ct
+    if is_lookup and t2:
+        aligned = align_t2(mr, standard_image(t2.read_image()))
+        if not any(check_t2(mr, aligned)):
+            yield "+T2", methods.by_lookup(mr, aligned).ct
 
 
 def _comparisons(cases: list[Record]) -> Iterator[Record]:

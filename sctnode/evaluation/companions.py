@@ -13,8 +13,8 @@ from pydicom import Dataset
 from sctnode.config.names import Companion
 from sctnode.conversion import grid
 from sctnode.conversion.intensity import AIR_HU, SKIN_HU
+from sctnode.conversion.outcome import Outcome
 from sctnode.conversion.outline import fill_cavities
-from sctnode.conversion.pipeline import Outcome
 from sctnode.conversion.synthetic_ct import SyntheticCt
 from sctnode.dicom_io import companions as dicom
 from sctnode.dicom_io.ct_header import SERIES_NUMBER_OFFSET, copy_patient_and_study

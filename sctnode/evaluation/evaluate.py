@@ -1,7 +1,7 @@
 """A synthetic CT against the real one: image, range, spots and dose."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,8 @@ class Request:
     prescription_gy: float | None = None
     doses: tuple[Dose, Dose] | None = None  # on the real CT, and on the synthetic one
     recalculate: bool = False
+    # Kept from the first evaluation with this request, so use it for one real CT only.
+    real_dose: list[sitk.Image] = field(default_factory=list, init=False)
 
 
 @dataclass(frozen=True)
@@ -106,9 +108,9 @@ def _compare_doses(pair: Pair, request: Request, target: Structure | None) -> di
         prescription_gy = prescription_gy or dose_error.typical_target_dose(real, target)
     else:
         assert request.plan
-        real, synthetic = (
-            recalculate(ct, request.plan, request.curve) for ct in (pair.ct, pair.sct)
-        )
+        if not request.real_dose:
+            request.real_dose.append(recalculate(pair.ct, request.plan, request.curve))
+        real, synthetic = request.real_dose[0], recalculate(pair.sct, request.plan, request.curve)
         if not (typical := dose_error.typical_target_dose(real, target)) > 0:
             raise SctError("there is no dose in the target; check that the plan belongs to this CT")
         prescription_gy = prescription_gy or 100

@@ -38,10 +38,7 @@ class Source:
 
     def read_image(self) -> sitk.Image:
         if isinstance(self.content, Path):
-            image = read_volume(self.content)
-            if image.GetNumberOfComponentsPerPixel() != 1:
-                raise SctError(f"{self.name} has several values a voxel; expected one")
-            return image
+            return read_volume(self.content)
         for finding in check_header(self.content):
             if finding.check in NEVER_ACCEPTED:
                 raise SctError(f"{self.name}: {finding.message}")

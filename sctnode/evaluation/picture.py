@@ -9,7 +9,6 @@ from matplotlib.figure import Figure, SubFigure
 from numpy.typing import NDArray
 
 from sctnode.conversion import grid
-from sctnode.conversion.head import standard_image
 from sctnode.conversion.intensity import BONE_ABOVE_HU, SKIN_HU
 
 MR_WINDOW, CT_WINDOW = (0, 2.3), (-1000, 1600)
@@ -46,8 +45,7 @@ def save_picture(mr: sitk.Image, ct: sitk.Image | None, path: Path) -> None:
 
 
 def draw_mr_and_ct(figure: Figure | SubFigure, mr: sitk.Image, ct: sitk.Image | None) -> None:
-    """`ct` is axial with cubic voxels. The patient's left is on the right, as radiologists read."""
-    mr = standard_image(mr)
+    """A standard image and an axial CT of cubic voxels, with the patient's left on the right."""
     axial = grid.grid_around(grid.corners_mm(mr), mr.GetOrigin(), 1.5) if ct is None else ct
     signal = sitk.GetArrayFromImage(grid.resample(mr, axial, outside=0))
     views, landmark = [("MR", signal, MR_WINDOW)], signal >= signal.mean()

@@ -12,7 +12,7 @@ from sctnode.config.errors import one_line
 from sctnode.config.names import Check
 from sctnode.conversion.findings import Verdict
 from sctnode.conversion.intensity import SKIN_HU
-from sctnode.conversion.pipeline import Outcome
+from sctnode.conversion.outcome import Outcome
 from sctnode.conversion.rays import cranium_centre_mm
 from sctnode.conversion.synthetic_ct import SyntheticCt
 from sctnode.evaluation import beams

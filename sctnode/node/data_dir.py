@@ -1,13 +1,13 @@
 """The data directory, which belongs to one node at a time."""
 
 import fcntl
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
 from sctnode.config.errors import SctError
+from sctnode.dicom_io.staging import PARTIAL, remove
 
 
 @contextmanager
@@ -20,9 +20,9 @@ def own_data_dir(data_dir: Path) -> Iterator[None]:
     with lock:
         if not _take(lock):
             raise SctError(f"another node is running in {data_dir}")
-        for pattern in "outbox/.partial-*", "pictures/.partial-*", "received/*/.partial-*":
-            for leftover in data_dir.glob(pattern):  # of a crash
-                shutil.rmtree(leftover)
+        for folder in "outbox", "pictures", "received/*":
+            for leftover in data_dir.glob(f"{folder}/{PARTIAL}*"):  # of a crash
+                remove(leftover)
         yield
 
 

@@ -15,7 +15,7 @@ from sctnode.config.errors import SctError
 from sctnode.config.settings import Destination, NodeSettings, Settings
 from sctnode.conversion.approvals import load_approvals
 from sctnode.conversion.calibration import load_curve
-from sctnode.conversion.pipeline import Pipeline
+from sctnode.conversion.methods import Methods
 from sctnode.node.data_dir import is_running
 from sctnode.node.health import free_bytes, nearest_existing, queue_problems, require_free_space
 from sctnode.node.sender import Sender
@@ -67,16 +67,13 @@ def _queue(settings: Settings) -> str:
 
 
 def _ports(settings: Settings) -> str:
-    node, status = settings.node, settings.status
+    node = settings.node
     if is_running(node.data_dir):
         return "the node is running"
-    for key, host, port in (
-        ("node.port", node.host, node.port),
-        ("status.port", "127.0.0.1", status.port),
-        ("status.monitoring_port", status.monitoring_host, status.monitoring_port),
-    ):
+    addresses = {f"status.{key}": address for key, address in settings.status.addresses.items()}
+    for key, (host, port) in ({"node.port": (str(node.host), node.port)} | addresses).items():
         try:
-            socket.create_server((str(host), port or 0)).close()
+            socket.create_server((host, port)).close()
         except OSError as error:
             cause = f"{os.strerror(error.errno or 0)}; change {key} or its host"
             raise SctError(f"cannot listen on {host} port {port}: {cause}") from error
@@ -106,7 +103,12 @@ def _curves(settings: Settings) -> str:
 
 
 def _model(settings: Settings) -> str:
-    generator = Pipeline(settings).generator
+    methods = Methods(settings.ct)
+    if settings.ct.method == "lookup" or settings.checks.compare_with_lookup:
+        library = f"look-up library {methods.lookup.model_sha256[:12]}"
+        if settings.ct.method == "lookup":
+            return library
+    generator = methods.network
     ball = np.linalg.norm(np.indices((48, 48, 48)) - 24, axis=0) < 20
     generator.generate(sitk.GetImageFromArray(ball.astype(np.float32)))
     if generator.gpu_failure:

@@ -16,6 +16,7 @@ from sctnode.node.store import Store, audit, audited, get_job, move, update_job
 log = logging.getLogger(__name__)
 
 MAX_INSTANCES = 50_000  # of one study
+PAUSE_SECONDS = 1  # between two associations of one study, a PACS seldom rests longer
 MAX_CRASHES = 3
 MAX_ATTEMPTS = 25  # a study can also take the whole machine down
 
@@ -32,7 +33,7 @@ class Instance(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
-    """What the converter needs to know of a job."""
+    """All that the converter knows of a job, so equal tasks have equal results."""
 
     job_id: int
     sources: Mapping[str, str]  # by file
@@ -162,19 +163,34 @@ def start_conversion(store: Store) -> Task | None:
             if job["attempts"] >= MAX_ATTEMPTS:
                 _fail(db, job["id"], f"The node stopped {MAX_ATTEMPTS} times while converting it.")
                 continue
-            update_job(db, job["id"], attempts=job["attempts"] + 1)
             move(db, job["id"], State.CONVERTING)
-            files = db.execute("SELECT file, source FROM instances WHERE job_id = ?", [job["id"]])
-            served = "SELECT stack_fingerprint, destination FROM deliveries WHERE job_id = ?"
-            return Task(
-                job["id"],
-                sources=dict(map(tuple, files)),
-                releases=audited(db, job["id"], "release"),
-                rejected_stack=job["rejected_stack"],
-                served=set(map(tuple, db.execute(served, [job["id"]]))),
-                sent_before=earlier_series(db, job["study_uid"]),
-            )
+            return _attempt(db, job)
     return None
+
+
+def start_early(store: Store) -> Task | None:
+    """Take a job that seems complete and is still in its quiet time. Its state stays."""
+    with store.transaction() as db:
+        job = db.execute(
+            "SELECT * FROM jobs WHERE state = 'receiving' AND NOT unfinished AND attempts = 0"
+            " AND last_received < ? AND due > ? ORDER BY due LIMIT 1",
+            [time.time() - PAUSE_SECONDS, time.time()],
+        ).fetchone()
+        return _attempt(db, job) if job else None
+
+
+def _attempt(db: sqlite3.Connection, job: sqlite3.Row) -> Task:
+    update_job(db, job["id"], attempts=job["attempts"] + 1)
+    files = db.execute("SELECT file, source FROM instances WHERE job_id = ?", [job["id"]])
+    served = "SELECT stack_fingerprint, destination FROM deliveries WHERE job_id = ?"
+    return Task(
+        job["id"],
+        sources=dict(map(tuple, files)),
+        releases=audited(db, job["id"], "release"),
+        rejected_stack=job["rejected_stack"],
+        served=set(map(tuple, db.execute(served, [job["id"]]))),
+        sent_before=earlier_series(db, job["study_uid"]),
+    )
 
 
 def finish_conversion(store: Store, job_id: int, result: Result) -> bool:

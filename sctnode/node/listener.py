@@ -28,7 +28,7 @@ from sctnode.config.errors import SctError
 from sctnode.config.settings import Settings
 from sctnode.node.metrics import Counters
 from sctnode.node.tls import peer_certificate, read_certificates, tls_context
-from sctnode.node.transport import Line, cut, doze_while_silent
+from sctnode.node.transport import Line, cut, wait_instead_of_polling
 
 log = logging.getLogger(__name__)
 
@@ -176,7 +176,7 @@ class Listener(ThreadedAssociationServer):
             else:
                 self._strangers.pop(line.connection, None)
                 self._admitted[association] = line
-                doze_while_silent(association, line)
+                wait_instead_of_polling(association, line)
                 line.max_message_bytes += int(node.max_instance_mb * 1e6)
                 offered = {c.abstract_syntax for c in request.presentation_context_definition_list}
                 association.acceptor.supported_contexts = [

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 from pydicom.tag import Tag
 from pynetdicom import evt
 from pynetdicom.association import Association
+from pynetdicom.dimse_primitives import C_STORE
 from pynetdicom.pdu_primitives import A_RELEASE
 
 from sctnode.config.errors import SctError
@@ -16,15 +17,17 @@ from sctnode.config.settings import NodeSettings
 from sctnode.dicom_io.attributes import read_attributes
 from sctnode.dicom_io.files import read_header
 from sctnode.dicom_io.frames import MR_IMAGE_CLASSES
-from sctnode.dicom_io.staging import staged
+from sctnode.dicom_io.staging import write_whole
 from sctnode.node import jobs
 from sctnode.node.health import require_free_space
 from sctnode.node.metrics import Counters
 from sctnode.node.store import Store
+from sctnode.node.transport import OUT_OF_RESOURCES
+from sctnode.node.wire import file_start
 
 log = logging.getLogger(__name__)
 
-SUCCESS, OUT_OF_RESOURCES, CANNOT_UNDERSTAND = 0x0000, 0xA700, 0xC000
+SUCCESS, CANNOT_UNDERSTAND = 0x0000, 0xC000
 # A sender that has not released its association may have more, even after the quiet time.
 UNFINISHED_SECONDS = 30
 _STUDY_UID = int(Tag("StudyInstanceUID"))
@@ -43,7 +46,9 @@ class Receiver:
 
     def _receive(self, event: evt.Event) -> int:
         started, source = time.monotonic(), event.assoc.requestor.ae_title
-        content = event.encoded_dataset()
+        request = event.request
+        assert isinstance(request, C_STORE)
+        content = file_start(request, event.context.transfer_syntax) + event.encoded_dataset(False)
         if (instance := _identify(content, source)) is None:
             log.warning("refused an instance from %r: it has no readable study UID", source)
             self._counters.refusals.labels("unreadable").inc()
@@ -52,8 +57,7 @@ class Receiver:
             path = self._store.data_dir / instance.file
             if not (path.exists() and jobs.has_instance(self._store, instance)):
                 require_free_space(self._node)
-                with staged(path) as draft:
-                    draft.write_bytes(content)
+                write_whole(path, content)
             job_id = jobs.add_instance(self._store, instance, self.unfinished_seconds)
         except (OSError, sqlite3.Error, SctError) as error:
             log.error("could not store an instance from %r: %s", source, error)

@@ -1,11 +1,11 @@
 """Deleting studies whose time is up. The audit trail stays."""
 
 import logging
-import shutil
 import time
 from pathlib import Path
 
 from sctnode.config.settings import NodeSettings
+from sctnode.dicom_io.staging import remove
 from sctnode.node.data_dir import picture_file
 from sctnode.node.states import State
 from sctnode.node.store import Store, audit, audited_hashes
@@ -51,8 +51,5 @@ def empty_trash(store: Store) -> None:
     """Remove the files of deleted jobs. After a crash this must come before any receipt."""
     with store.transaction() as db:
         for (name,) in db.execute("SELECT path FROM trash").fetchall():
-            if (path := store.data_dir / name).is_dir():
-                shutil.rmtree(path, ignore_errors=True)
-            else:
-                path.unlink(missing_ok=True)
+            remove(store.data_dir / name)
         db.execute("DELETE FROM trash")

@@ -12,12 +12,17 @@ from pynetdicom.status import STORAGE_SERVICE_CLASS_STATUS, code_to_category
 from sctnode.config.errors import SctError
 from sctnode.config.settings import Destination, NodeSettings
 from sctnode.node.tls import peer_certificate, read_certificates, tls_context
-from sctnode.node.transport import Line, cut, keep_answers_for_sender
+from sctnode.node.transport import (
+    OUT_OF_RESOURCES,
+    Line,
+    cut,
+    keep_answers_for_sender,
+    wait_instead_of_polling,
+)
 
 CONNECT_TIMEOUT_SECONDS = 10
 # A UID is derived from its content, so a destination that has it has this very slice.
 DUPLICATE_INSTANCE = 0x0111
-OUT_OF_RESOURCES = 0xA700
 SYNTAXES = ImplicitVRLittleEndian, ExplicitVRLittleEndian
 
 
@@ -90,6 +95,8 @@ class Sender:
         if not association.is_established:
             or_tls = ", or the certificates do not match" if self._tls else ""
             raise SctError(f"{place} does not answer{or_tls}")
+        assert self._line
+        wait_instead_of_polling(association, self._line)
         keep_answers_for_sender(association)
         return association
 

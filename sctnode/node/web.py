@@ -130,22 +130,12 @@ class _Server(socketserver.ThreadingTCPServer):  # HTTPServer would ask DNS for 
 
 @contextmanager
 def serving_status(settings: Settings, counters: Counters, converter: Converter) -> Iterator[None]:
-    status = settings.status
     with ExitStack() as running:
         # A connection of its own, so that a slow page never holds up a receipt.
         store = running.enter_context(closing(Store(settings.node.data_dir)))
         site = Site(settings, store, counters, converter)
-        for key, host, port, respond in (
-            ("port", "127.0.0.1", status.port, site.everything),
-            (
-                "monitoring_port",
-                str(status.monitoring_host),
-                status.monitoring_port,
-                site.monitoring,
-            ),
-        ):
-            if port is None:
-                continue
+        for key, (host, port) in settings.status.addresses.items():
+            respond = site.everything if key == "port" else site.monitoring
             try:
                 server = running.enter_context(_Server((host, port), partial(_Handler, respond)))
             except OSError as error:

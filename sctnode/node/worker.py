@@ -15,7 +15,8 @@ from sctnode.config.settings import Destination, Settings
 from sctnode.conversion.approvals import load_approvals
 from sctnode.conversion.calibration import load_curve
 from sctnode.conversion.findings import Verdict
-from sctnode.conversion.pipeline import Outcome, Pipeline
+from sctnode.conversion.outcome import Outcome
+from sctnode.conversion.pipeline import Pipeline
 from sctnode.conversion.policy import Policy, Release
 from sctnode.conversion.synthetic_ct import SyntheticCt
 from sctnode.dicom_io.stacks import Stack, group_by
@@ -30,7 +31,7 @@ class Worker:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._data_dir = settings, settings.node.data_dir
         self._pipeline = Pipeline(settings)
-        self.generator = self._pipeline.generator
+        self.generator = self._pipeline.methods.chosen
         self._curves = {
             d.ae_title: load_curve(d.calibration) if d.calibration else self._pipeline.curve
             for d in settings.destinations
@@ -39,6 +40,8 @@ class Worker:
         # A converter that is started again must find the same.
         self.hashes = [self.generator.model_sha256, self._pipeline.curve.sha256]
         self.hashes += [curve.sha256 for curve in self._curves.values()]
+        if settings.checks.compare_with_lookup:
+            self.hashes.append(self._pipeline.methods.lookup.model_sha256)
         self._outcome: Outcome | None = None
 
     def convert(self, task: Task) -> Result:
@@ -54,7 +57,8 @@ class Worker:
         stack = outcome.chosen.source
         assert isinstance(stack, Stack)
         # The files are named by their content.
-        names = "\n".join(sorted({frame.path.stem for frame in stack.frames}))
+        used = outcome.ct.sources if outcome.ct else [outcome.chosen]
+        names = "\n".join(sorted({frame.path.stem for scan in used for frame in scan.frames}))
         hashes = {
             "input_sha256": hashlib.sha256(names.encode()).hexdigest(),
             "model_sha256": self.generator.model_sha256,
@@ -134,7 +138,7 @@ class Worker:
         if self._settings.status.port and outcome and outcome.chosen and outcome.chosen.chosen:
             from sctnode.evaluation.picture import save_picture
 
-            mr, ct, _ = outcome.conversion or (outcome.chosen.read_image(), None, None)
+            mr, ct, _ = outcome.conversion or (outcome.chosen.image, None, None)
             with staged(picture_file(self._data_dir, task.job_id)) as draft:
                 save_picture(mr, ct, draft)
 

@@ -51,6 +51,18 @@ class Cohort:
         return [Pair(case, *scan) for case in cases for scan in case.scans]
 
 
+def patients_of(cases: Iterable[Case]) -> list[list[Case]]:
+    """Cases that share a mark are of one person."""
+    people: list[tuple[set[str], list[Case]]] = []
+    for case in cases:
+        marks, own = set(case.marks or ()), [case]
+        for person in [person for person in people if person[0] & marks]:
+            people.remove(person)
+            marks, own = marks | person[0], person[1] + own
+        people.append((marks, own))
+    return [own for _, own in people]
+
+
 def write_cases(path: Path, cases: Iterable[Case], voxel_mm: Sequence[float] = (1, 1, 1)) -> None:
     """Each case waits on the disk, so memory holds one at a time. The file names no patient."""
     tensors: dict[str, Tensor] = {}

@@ -17,7 +17,7 @@ from scipy import ndimage
 
 from sctnode.conversion import grid
 from sctnode.conversion.generator import Generator
-from sctnode.conversion.head import standard_image
+from sctnode.conversion.head import has_data, standard_image
 from sctnode.conversion.inspection import inspect
 from sctnode.conversion.intensity import AIR_HU, normalise
 from sctnode.conversion.scan import Scan
@@ -52,8 +52,7 @@ def _marks(folder_key: str) -> list[str]:
     return sorted(patient_marks([folder_key]))
 
 
-def real_cases(data: Path) -> Iterator[Case]:
-    splits: tuple[Split, ...] = "train", "val"
+def real_cases(data: Path, splits: Sequence[Split] = ("train", "val")) -> Iterator[Case]:
     for split in splits:
         for folder in track(sorted((data / "paired-slices" / split).iterdir()), f"Reading {split}"):
             mr, ct, mask = (read_array(folder / f"{name}.nii.gz") for name in ("mr", "ct", "mask"))
@@ -84,21 +83,13 @@ def model_labelled_case(teacher: Generator, scans: Sequence[tuple[str, sitk.Imag
     The vote of three planes is better than any one of them, and T1 better than the other
     sequences, so the network has something to learn from it.
     """
-    sct = teacher.generate(scans[0][1]).hu
+    standard = [(name, standard_image(mr)) for name, mr in scans]
+    sct = teacher.generate(standard[0][1]).hu
     ct, voxels = sitk.GetArrayFromImage(sct), sitk.GetArrayFromImage
-    mask = np.all([_has_data(mr, sct) for _, mr in scans], axis=0) | (ct <= AIR_HU)
+    mask = np.all([has_data(mr, sct) for _, mr in scans], axis=0) | (ct <= AIR_HU)
     mask[: max(len(ct) - TRUSTED_BELOW_VERTEX_MM, 0)] = False
-    arrays = [(name, voxels(grid.resample(standard_image(mr), sct))) for name, mr in scans]
+    arrays = [(name, voxels(grid.resample(mr, sct))) for name, mr in standard]
     return make_case("train", "model-labelled", ct, mask, arrays)
-
-
-def _has_data(mr: sitk.Image, target: sitk.Image) -> NDArray[np.bool_]:
-    """Registration leaves a scan with empty outer slices, and the next ones are dim."""
-    near_signal = ndimage.maximum_filter(sitk.GetArrayViewFromImage(mr) != 0, (1, 25, 25))
-    scanned = grid.resample(grid.image_like(near_signal.astype(np.float32), mr), target, outside=0)
-    return np.asarray(
-        ndimage.minimum_filter1d(sitk.GetArrayViewFromImage(scanned) > 0.5, 7, axis=0)
-    )
 
 
 def model_labelled_cases(data: Path, teacher: Generator) -> Iterator[Case]:

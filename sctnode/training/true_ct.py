@@ -29,8 +29,7 @@ class TrueCt:
         ct = grid.bin_voxels(in_hu(image, "the CT", BONE_ABOVE_HU), up_to_mm=1.1)
         if patient.masks:
             return cls(ct, patient.masks[0].read_image() > 0, marks)
-        body = body_mask(sitk.GetArrayViewFromImage(ct).squeeze())
-        body = ndimage.binary_dilation(body, iterations=2).reshape(ct.GetSize()[::-1])
+        body = ndimage.binary_dilation(body_mask(sitk.GetArrayViewFromImage(ct)), iterations=2)
         return cls(ct, grid.image_like(body.astype(np.uint8), ct), marks)
 
     def resampled(

@@ -1,0 +1,134 @@
+"""The speed targets, side by side: `python benchmarks/targets.py DATA [PART...]`."""
+
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import SimpleITK as sitk
+import torch
+
+import sctnode
+from accuracy import validation_cases
+from clinic import Clinic
+from sctnode.conversion import generator, grid
+from sctnode.conversion.head import standard_image
+from sctnode.conversion.inspection import inspect
+from sctnode.conversion.paper_network import PaperNet
+from sctnode.evaluation.image_error import image_error
+from sctnode.training.options import PaperOptions
+from support import dcmtk, run
+from timing import seconds, spread, studies, time_command
+
+RUNS = 5
+QUIET_SECONDS = 20  # the default
+CPU = torch.device("cpu")
+voxels = sitk.GetArrayFromImage
+
+
+def side_by_side(name, ours, rival, theirs):
+    ratio = statistics.median(theirs) / statistics.median(ours)
+    print(f"  {name}: {spread(ours)}; {rival}: {spread(theirs)}; {ratio:.1f} times", flush=True)
+
+
+def on(model, mr):
+    """What `synthesize` does, with this generator."""
+    return voxels(grid.resample(model.generate(standard_image(mr)).hu, mr, -1000))
+
+
+def network(data, folders, scratch):
+    """`synthesize`, against one pass of the published network. Its weights do not matter."""
+    options, model = PaperOptions(), generator.Generator(device=CPU)
+    paper = PaperNet(options.widths, options.patch, (1, 1, 1)).eval()
+    published = torch.inference_mode()(lambda: paper(torch.rand(1, 1, 192, 256, 256)))
+    heads = {folder.name: inspect([folder]).scans[0].read_image() for folder in folders}
+    actions = [published, *(lambda mr=mr: on(model, mr) for mr in heads.values())]
+    theirs, *ours = np.transpose([[seconds(a) for a in actions] for _ in range(1 + RUNS)][1:])
+    for name, runs in zip(heads, ours, strict=True):
+        side_by_side(name, runs, "published network", theirs)
+    with patch.object(generator, "has_fast_bfloat16", lambda device: False):
+        plain = generator.Generator(device=CPU)
+    runs = [seconds(on, plain, heads["philips-t1"]) for _ in range(1 + RUNS)][1:]
+    side_by_side("philips-t1, float32 forced", runs, "published network", theirs)
+    for each in model, plain:
+        errors = [
+            image_error(voxels(ct), on(each, mr), voxels(mask))
+            for _, mr, ct, mask in validation_cases(data)
+        ]
+        print(
+            "  val MAE on {}: body {:.2f}, bone {:.2f} HU".format(
+                each.hardware, *np.mean(errors, 0)
+            )
+        )
+
+
+def gpu(data, folders, scratch):
+    """A whole head on a GPU."""
+    if not torch.cuda.is_available():
+        print("  there is none")
+        return
+    mr = inspect(folders[:1]).scans[0].read_image()
+    runs = [seconds(sctnode.synthesize, mr) for _ in range(1 + RUNS)][1:]
+    on_cpu = on(generator.Generator(device=CPU), mr)
+    change_hu = np.abs(voxels(sctnode.synthesize(mr)) - on_cpu)[on_cpu > -200].mean()
+    print(f"  {torch.cuda.get_device_name()}: {spread(runs)}, {change_hu:.1f} HU from the CPU's")
+
+
+def receiving(data, folders, scratch):
+    """From storescu into an empty node and an empty Orthanc, in turn. Both sync each instance."""
+    for folder in folders:
+        ours, theirs = [], []
+        for _ in range(RUNS):
+            with Clinic(Path(tempfile.mkdtemp(dir=scratch))) as clinic:
+                clinic.start_node(quiet_seconds=QUIET_SECONDS)
+                ours.append(seconds(push, clinic.port, "SCT", folder))
+                clinic.kill_node()
+                port, _ = clinic.start_orthanc(SyncStorageArea=True)
+                theirs.append(seconds(push, port, "PACS", folder))
+        side_by_side(folder.name, ours, "Orthanc", theirs)
+
+
+def push(port, called, folder):
+    run(dcmtk("storescu"), "-aet", "PACS", "-aec", called, "+sd", "-R", "127.0.0.1", port, folder)
+
+
+def delivery(data, folders, scratch):
+    """From the end of the quiet time until storescp has taken the last slice."""
+    for folder in folders:
+        runs = []
+        for _ in range(3):
+            with Clinic(Path(tempfile.mkdtemp(dir=scratch))) as clinic:
+                clinic.start_tps()
+                clinic.start_node(quiet_seconds=QUIET_SECONDS)
+                push(clinic.port, "SCT", folder)
+                time.sleep(QUIET_SECONDS)
+                clinic.wait_for("delivered")
+                job = clinic.job()
+            runs.append(job["deliveries"][0]["delivered"] - job["last_received"] - QUIET_SECONDS)
+        print(f"  {folder.name}: {spread(runs)}", flush=True)
+
+
+def cold_starts(data, folders, scratch):
+    """Commands, from a cold start."""
+    for folder in folders:
+        output = scratch / "ct"
+        time_command(f"convert {folder.name}", "convert", folder, output, output=output, runs=RUNS)
+    with Clinic(Path(tempfile.mkdtemp(dir=scratch))) as clinic:
+        clinic.start_node(quiet_seconds=3600)
+        push(clinic.port, "SCT", folders[0])
+        clinic.kill_node()
+    time_command("--help", "--help", runs=RUNS)
+    time_command("jobs", "jobs", "--config", clinic.config, runs=RUNS)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name:
+        data, scratch = Path(sys.argv[1]), Path(name)
+        folders = studies(data, scratch)
+        for part in network, gpu, receiving, delivery, cold_starts:
+            if part.__name__ in sys.argv[2:] or not sys.argv[2:]:
+                print(part.__doc__)
+                part(data, folders, scratch)

@@ -1,0 +1,141 @@
+"""The commands that work on a study's files, without a node."""
+
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sctnode.cli import output
+from sctnode.cli.options import AsJson, Calibration, Library, Method, SiteConfig, site_settings
+from sctnode.config.errors import HeldError, SctError, SettingsError
+from sctnode.config.names import Check, Companion
+from sctnode.conversion.findings import Verdict
+
+if TYPE_CHECKING:
+    from sctnode.conversion.outcome import Outcome
+
+commands = typer.Typer()
+
+
+@commands.command()
+def convert(
+    source: Annotated[
+        Path, typer.Argument(metavar="INPUT", help="A DICOM folder or file, NIfTI, NRRD or MHA.")
+    ],
+    target: Annotated[
+        Path, typer.Argument(metavar="OUTPUT", help="A new folder for DICOM, or a .nii.gz file.")
+    ],
+    accept: Annotated[
+        list[Check] | None, typer.Option(metavar="CHECK", help="Convert despite this check.")
+    ] = None,
+    config: SiteConfig = None,
+    calibration: Calibration = None,
+    model: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A model other than the shipped one.")
+    ] = None,
+    method: Method = None,
+    t2: Annotated[
+        Path | None, typer.Option("--t2", metavar="PATH", help="A T2 for the look-up method.")
+    ] = None,
+    library: Library = None,
+    uncertainty: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A new .nii.gz for the expected error.")
+    ] = None,
+    companion: Annotated[
+        list[Companion] | None, typer.Option(help="Also write this object into a DICOM folder.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Convert the best scan of one study."""
+    site = site_settings(
+        config, calibration=calibration, model=model, method=method, library=library
+    )
+    if t2 and site.ct.method != "lookup":
+        raise SettingsError("--t2 needs --method lookup")
+    if uncertainty and site.ct.method == "lookup":
+        raise SettingsError("the look-up method gives no uncertainty")
+    output.require_unused(target)
+    if uncertainty:
+        output.require_new_volume(uncertainty, other_than=target)
+    with output.progress("Converting"):
+        from sctnode.conversion.pipeline import Pipeline
+        from sctnode.dicom_io.volumes import is_volume_file
+
+        if companion and is_volume_file(target):
+            raise SettingsError("--companion needs a folder for DICOM as OUTPUT")
+        pipeline = Pipeline(site)
+        policy = replace(pipeline.policy, accept=accept or ())
+        outcome = pipeline.convert([source], policy, t2_path=t2)
+        if outcome.ct:
+            _save(outcome, target, uncertainty, companion or [], site.ct.mask_shell_mm)
+    if as_json:
+        print(json.dumps([scan.as_json() for scan in outcome.scans], indent=2))
+    if outcome.verdict == Verdict.HOLD and not outcome.is_unreadable:
+        assert outcome.chosen
+        refused = ", ".join(sorted({*(accept or ())} - {*outcome.chosen.acceptances}))
+        raise HeldError(outcome.reason + (f" {refused} can never be accepted." if refused else ""))
+    if not outcome.ct:
+        raise SctError(f"nothing to convert in {source}. {outcome.reason}")
+    if not as_json:
+        output.print_scans([scan.as_json() for scan in outcome.ct.sources])
+        status = outcome.ct.provenance.commissioning or "NOT COMMISSIONED"
+        print(f"Wrote {outcome.ct.hu.GetDepth()} slices to {target}. {status}.")
+
+
+def _save(
+    outcome: "Outcome",
+    target: Path,
+    uncertainty: Path | None,
+    companions: list[Companion],
+    shell_mm: float,
+) -> None:
+    """A volume file or a DICOM folder, by the name of `target`, whole or not at all."""
+    from pydicom.uid import ExplicitVRLittleEndian
+
+    from sctnode.config.settings import Identity
+    from sctnode.dicom_io.staging import staged
+    from sctnode.dicom_io.volumes import is_volume_file, write_volume
+
+    ct = outcome.ct
+    assert ct
+    with staged(target) as draft:
+        if is_volume_file(target):
+            write_volume(ct.image, draft)
+        else:
+            ct.write_dicom(draft, Identity(), ExplicitVRLittleEndian)
+        if companions:
+            from sctnode.evaluation.companions import write_companions
+
+            write_companions(outcome, ct, draft, companions, shell_mm)
+        if uncertainty:
+            if (doubt := ct.uncertainty) is None:
+                raise SctError("a 3D model gives no uncertainty")
+            with staged(uncertainty) as draft:
+                write_volume(doubt, draft)
+
+
+@commands.command()
+def inspect(
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Folders or files.")],
+    config: SiteConfig = None,
+    as_json: AsJson = False,
+) -> None:
+    """List each stack with its sequence, verdict and findings."""
+    with output.progress("Inspecting"):
+        from sctnode.conversion import inspection
+        from sctnode.conversion.pipeline import Pipeline
+
+        result = inspection.inspect(paths, Pipeline(site_settings(config)).policy)
+    scans = [scan.as_json() for scan in result.scans]
+    if as_json:
+        print(json.dumps(scans, indent=2))
+    else:
+        output.print_scans(scans)
+    skipped = f"{result.not_dicom} file(s) are not DICOM"
+    if not scans:
+        raise SctError("found no DICOM files" + (f"; {skipped}" if result.not_dicom else ""))
+    if result.not_dicom:
+        print(f"{skipped}.", file=sys.stderr)

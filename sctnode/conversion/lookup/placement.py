@@ -1,0 +1,110 @@
+"""Laying the atlas over a head: an affine map, then a smooth warp, by maximum likelihood.
+
+The head is a cloud of points, so a single slice can be placed as well as a volume.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy import optimize
+from torch import Tensor
+from torch.nn import functional
+
+from sctnode.conversion.lookup.atlas import HIGHEST_MM, LOWEST_MM, sample
+
+RADIUS_MM = 80  # of a skull, which makes a turn comparable to a shift
+STRETCH, TURN = 0.07, 0.3  # how much heads differ, as standard deviations
+WARP_MM, WARP_REACH_MM = 3.0, 12.0
+SURPRISE = 1e-3  # no tissue is impossible anywhere
+
+
+def _bumps(axis: int) -> Tensor:
+    """[place, bump]: the Gaussian bumps along one axis that a warp is summed from."""
+    low, high = LOWEST_MM[axis], HIGHEST_MM[axis]
+    count = int((high - low) / WARP_REACH_MM)
+    apart_mm = torch.linspace(low, high, 2 * count)[:, None] - torch.linspace(low, high, count)
+    bumps = torch.exp(-0.5 * (apart_mm / WARP_REACH_MM) ** 2)
+    return functional.normalize(bumps)
+
+
+_X, _Y, _Z = map(_bumps, range(3))
+_NO_WARP = torch.zeros(3, _Z.shape[1], _Y.shape[1], _X.shape[1])
+
+
+@dataclass(frozen=True)
+class Placement:
+    """From points in the patient, measured from the cranium's centre, to points in the atlas."""
+
+    affine_mm: Tensor  # [4, 3]: what each axis's end at RADIUS_MM moves by, then the shift
+    warp: Tensor = _NO_WARP
+
+    @cached_property
+    def _warp_mm(self) -> Tensor:
+        return WARP_MM * torch.einsum("vkji,zk,yj,xi->vzyx", self.warp, _Z, _Y, _X)
+
+    def affine(self, points_mm: Tensor) -> Tensor:
+        return points_mm + points_mm @ (self.affine_mm[:3] / RADIUS_MM) + self.affine_mm[3]
+
+    def warped(self, points_mm: Tensor) -> Tensor:
+        atlas_mm = self.affine(points_mm)
+        return atlas_mm + sample(self._warp_mm, atlas_mm).T
+
+    def oddness(self) -> Tensor:
+        """The negative log-likelihood of such a head."""
+        change = self.affine_mm[:3] / RADIUS_MM
+        matrix = change + torch.eye(3)
+        stretch, turn = (matrix @ matrix.T - torch.eye(3)) / 2, (change - change.T) / 2
+        terms = stretch / STRETCH, turn / TURN, self.warp
+        return torch.stack([term.square().sum() for term in terms]).sum() / 2
+
+
+def nodded(degrees: float, shift_mm: NDArray[np.float64]) -> Placement:
+    cos, sin = np.cos(np.radians(degrees)) - 1, np.sin(np.radians(degrees))
+    turn = RADIUS_MM * np.array([[0, 0, 0], [0, cos, sin], [0, -sin, cos]])
+    return Placement(torch.tensor(np.vstack([turn, shift_mm]), dtype=torch.float32))
+
+
+@dataclass(frozen=True)
+class Evidence:
+    prior: Tensor  # [tissue, z, y, x]
+    points_mm: Tensor
+    likelihood: Tensor  # [tissue, point]: of what the point shows, were it that tissue
+    independent_points: int = 1000  # neighbouring voxels repeat each other
+
+    def cost(self, placement: Placement, atlas_mm: Tensor) -> Tensor:
+        fit = ((sample(self.prior, atlas_mm) + SURPRISE) * self.likelihood).sum(dim=0)
+        return placement.oddness() - self.independent_points * fit.log().mean()
+
+    def fit_affine(self, starts: list[Placement], steps: int) -> Placement:
+        """The best that any of the starts leads to, with no warp."""
+
+        def cost(affine_mm: Tensor) -> Tensor:
+            placement = Placement(affine_mm)
+            return self.cost(placement, placement.affine(self.points_mm))
+
+        fits = (_minimise(cost, start.affine_mm, steps) for start in starts)
+        return Placement(min(fits, key=lambda fit: fit[0])[1])
+
+    def fit_warp(self, start: Placement, steps: int) -> Placement:
+        def cost(warp: Tensor) -> Tensor:
+            placement = replace(start, warp=warp)
+            return self.cost(placement, placement.warped(self.points_mm))
+
+        return replace(start, warp=_minimise(cost, start.warp, steps)[1])
+
+
+def _minimise(cost: Callable[[Tensor], Tensor], start: Tensor, steps: int) -> tuple[float, Tensor]:
+    def value_and_slope(flat: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
+        place = torch.tensor(flat, dtype=torch.float32).view(start.shape).requires_grad_()
+        (slope,) = torch.autograd.grad(value := cost(place), place)
+        return value.item(), slope.double().numpy().ravel()
+
+    options = {"maxiter": steps, "maxfun": 2 * steps, "maxcor": 6}
+    best = optimize.minimize(
+        value_and_slope, start.numpy().ravel(), method="L-BFGS-B", jac=True, options=options
+    )
+    return float(best.fun), torch.tensor(best.x, dtype=torch.float32).view(start.shape)

@@ -1,0 +1,151 @@
+"""Steps 2 to 4 of the method: white-matter scaling, six tissues and eleven regions."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import SimpleITK as sitk
+import torch
+from numpy.typing import NDArray
+from scipy import ndimage
+from torch import Tensor
+
+from sctnode.config.errors import SctError
+from sctnode.conversion import grid
+from sctnode.conversion.head import largest_parts, slab_axis
+from sctnode.conversion.intensity import SIGNAL_THRESHOLD, TISSUE_THRESHOLD
+from sctnode.conversion.lookup import atlas
+from sctnode.conversion.lookup.atlas import Region, Tissue
+from sctnode.conversion.lookup.mixture import Mixture, typical_t1
+from sctnode.conversion.lookup.placement import SURPRISE, Evidence, Placement, nodded
+from sctnode.conversion.outline import fill_cavities
+from sctnode.conversion.rays import centre_of_cranium_mm
+from sctnode.conversion.registration import NODS_DEGREES
+
+VOXEL_MM = 1.0, 1.0, 1.0
+WHITE_MATTER_UNITS = 1500, 300  # in T1 and in T2
+POINTS, AFFINE_POINTS = 60_000, 6000
+LOWEST_AIR_MM = -20
+AIR_MARGIN_MM = 6
+BRAIN_RADIUS_MM = 70
+AFFINE_ROUNDS, WARP_ROUNDS, MIXTURE_STEPS, FIELD_ROUNDS = 4, 3, 3, 4
+NEIGHBOURLINESS = 2.0  # a tissue is e to this times as likely if all neighbours have it
+
+
+@dataclass(frozen=True)
+class Segmentation:
+    """Arrays are [z, y, x] on the T1's grid."""
+
+    units: NDArray[np.float32]  # [scan, z, y, x]; NaN where the T2 has no data
+    tissues: NDArray[np.uint8]
+    regions: NDArray[np.uint8]
+    above_palate: NDArray[np.bool_]
+
+
+class _Fit(NamedTuple):
+    placement: Placement
+    mixture: Mixture
+    shading: Tensor  # [scan, term]: white matter's log intensity, as a polynomial of place
+
+
+def segment(
+    t1: sitk.Image, t2: sitk.Image | None = None, scanned: sitk.Image | None = None
+) -> Segmentation:
+    """The scans are normalised, and on one grid of 1 mm. What is not `scanned` is air."""
+    scans = torch.from_numpy(np.stack([sitk.GetArrayFromImage(s) for s in (t1, t2) if s]))
+    head, solid = _mask_head(scans[0].numpy())
+    if scanned:
+        head &= torch.from_numpy(sitk.GetArrayFromImage(scanned) > 0)
+    places = head.flatten().nonzero()[:, 0]
+    points_mm = torch.from_numpy(grid.points_mm(t1, head.nonzero().flip(1))).float()
+    values = scans.flatten(1)[:, places]
+    some = np.sort(np.random.default_rng(0).choice(len(places), min(POINTS, len(places)), False))
+    tissue_mm = points_mm[some][values[0, some] > TISSUE_THRESHOLD]
+    points_mm -= torch.from_numpy(centre_of_cranium_mm(tissue_mm.numpy()))
+    # Lower down, air around the head may be a cut neck or a removed face.
+    some = some[solid.flatten()[places[some]] | (points_mm[some, 2] > LOWEST_AIR_MM)]
+    placement, mixture, shading = _fit(points_mm[some], values[:, some], slab_axis(t1))
+
+    units = torch.zeros_like(scans)
+    belief = torch.zeros(len(Tissue), *head.shape)
+    belief[Tissue.AIR] = 1
+    regions = torch.full(head.shape, Region.REST, dtype=torch.uint8)
+    above_palate = torch.zeros_like(head)
+    for start in range(0, len(places), 2**16):  # in parts that fit the processor's cache
+        at, mm = places[part := slice(start, start + 2**16)], points_mm[part]
+        units.flatten(1)[:, at] = scaled = values[:, part] / (shading @ _terms(mm)).exp()
+        prior = atlas.sample(atlas.load_prior(), placement.warped(mm)) + SURPRISE
+        belief.flatten(1)[:, at] = prior * mixture.likelihood(scaled)
+        atlas_mm = placement.affine(mm)
+        regions.flatten()[at] = atlas.sample(atlas.load_regions(), atlas_mm, "nearest")[0].byte()
+        above_palate.flatten()[at] = atlas_mm[:, 2] > atlas.HARD_PALATE_MM
+    tissues = _markov_field(belief)
+    if not (tissues == Tissue.WHITE_MATTER).any():
+        raise SctError("the look-up method finds no white matter; it needs a T1 of a head")
+    for scan, white in zip(units, WHITE_MATTER_UNITS, strict=False):
+        scan *= white / scan[tissues == Tissue.WHITE_MATTER].nanmedian()
+    return Segmentation(units.numpy(), tissues.numpy(), regions.numpy(), above_palate.numpy())
+
+
+def _mask_head(t1: NDArray[np.float32]) -> tuple[Tensor, Tensor]:
+    """The head with its cavities: with some air around it, and without."""
+    tissue = largest_parts(ndimage.uniform_filter(t1, 3) > SIGNAL_THRESHOLD)
+    head = fill_cavities(ndimage.maximum_filter(tissue, width := 2 * AIR_MARGIN_MM + 1))
+    return torch.from_numpy(head), torch.from_numpy(ndimage.minimum_filter(head, width))
+
+
+def _fit(points_mm: Tensor, values: Tensor, thin: int | None) -> _Fit:
+    """Atlas, mixture and shading in turn, each fitted to the other two."""
+    deep = (points_mm - torch.tensor([0, 0, 15])).norm(dim=1) < 50
+    scaled = values / values[:, deep].nanquantile(0.7, dim=1, keepdim=True)
+    mixture, prior, terms = typical_t1(), atlas.load_prior(blur_mm=3), _terms(points_mm)
+    few = slice(None, None, len(points_mm) // AFFINE_POINTS + 1)
+    starts = [nodded(nod, np.zeros(3)) for nod in NODS_DEGREES]
+    if thin is not None:  # a slab may lie to either side of the centre
+        starts += [nodded(0, np.eye(3)[thin] * mm) for mm in (-15, 15)]
+    for number in range(AFFINE_ROUNDS + WARP_ROUNDS):
+        if number < AFFINE_ROUNDS:
+            evidence = Evidence(prior, points_mm[few], mixture.likelihood(scaled[:, few]))
+            starts = [placement := evidence.fit_affine(starts, steps=25)]
+        else:
+            evidence = Evidence(prior, points_mm, mixture.likelihood(scaled))
+            placement, prior = evidence.fit_warp(placement, steps=12), atlas.load_prior()
+        atlas_mm = placement.warped(points_mm)
+        here = atlas.sample(prior, atlas_mm) + SURPRISE
+        cranial = atlas_mm[:, 2] > atlas.HARD_PALATE_MM  # jaw and neck follow no atlas
+        for _ in range(MIXTURE_STEPS):
+            belief = here * mixture.likelihood(scaled)
+            white = belief[Tissue.WHITE_MATTER] / belief.sum(dim=0)
+            shading = torch.stack([_shading(terms, scan, white) for scan in values])
+            scaled = values / (shading @ terms).exp()
+            mixture = mixture.refitted(scaled[:, cranial], here[:, cranial])
+    return _Fit(placement, mixture, shading)
+
+
+def _terms(points_mm: Tensor) -> Tensor:
+    """Of a quadratic in place, which stays level beyond the brain."""
+    x, y, z = points_mm.T / points_mm.norm(dim=1).clamp(min=BRAIN_RADIUS_MM)
+    return torch.stack([torch.ones_like(x), x, y, z, x * x, y * y, z * z, x * y, x * z, y * z])
+
+
+def _shading(terms: Tensor, scan: Tensor, white: Tensor) -> Tensor:
+    weighted = terms * (white := white * (scan > 0)) / white.sum()
+    ridge = 0.003 * torch.diag(torch.arange(len(terms)) > 0)
+    logs = scan.log().nan_to_num(0, 0, 0)
+    return torch.as_tensor(torch.linalg.solve(weighted @ terms.T + ridge, weighted @ logs))
+
+
+def _markov_field(evidence: Tensor) -> Tensor:
+    """Each voxel's likeliest tissue, where neighbours tend to agree (a Potts model, mean field)."""
+    belief = evidence.div_(evidence.sum(dim=0)).clone()
+    votes = torch.empty_like(belief)
+    axes = [axis for axis in (1, 2, 3) if belief.shape[axis] > 1]
+    for _ in range(FIELD_ROUNDS):
+        votes.zero_()
+        for axis in axes:
+            inner = belief.shape[axis] - 1
+            votes.narrow(axis, 1, inner).add_(belief.narrow(axis, 0, inner))
+            votes.narrow(axis, 0, inner).add_(belief.narrow(axis, 1, inner))
+        torch.mul(votes.mul_(NEIGHBOURLINESS / (2 * len(axes))).exp_(), evidence, out=belief)
+        belief /= belief.sum(dim=0)
+    return belief.max(dim=0).indices.byte()

@@ -1,0 +1,1 @@
+"""Making the atlas and the libraries of the look-up-table method."""
