@@ -1,5 +1,6 @@
 """The speed targets, side by side: `python benchmarks/targets.py DATA [PART...]`."""
 
+import os
 import statistics
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from unittest.mock import patch
 import numpy as np
 import SimpleITK as sitk
 import torch
+from pydicom.uid import generate_uid
 
 import sctnode
 from accuracy import validation_cases
@@ -20,7 +22,7 @@ from sctnode.conversion.inspection import inspect
 from sctnode.conversion.paper_network import PaperNet
 from sctnode.evaluation.image_error import image_error
 from sctnode.training.options import PaperOptions
-from support import dcmtk, run
+from support import dcmtk, edit, run
 from timing import seconds, spread, studies, time_command
 
 RUNS = 5
@@ -78,21 +80,32 @@ def gpu(data, folders, scratch):
 
 
 def receiving(data, folders, scratch):
-    """From storescu into an empty node and an empty Orthanc, in turn. Both sync each instance."""
-    for folder in folders:
-        ours, theirs = [], []
-        for _ in range(RUNS):
-            with Clinic(Path(tempfile.mkdtemp(dir=scratch))) as clinic:
-                clinic.start_node(quiet_seconds=QUIET_SECONDS)
+    """From storescu into a node and an Orthanc, in turn. Both sync each instance to disk."""
+    with Clinic(Path(tempfile.mkdtemp(dir=scratch))) as clinic:
+        clinic.start_node(more='[[rules]]\nuse = "never"')  # so it is idle in Orthanc's turn
+        orthanc_port, _ = clinic.start_orthanc(SyncStorageArea=True)
+        for folder in folders:
+            ours, theirs = [], []
+            for _ in range(1 + RUNS):
+                as_new_study(folder)
+                theirs.append(seconds(push, orthanc_port, "PACS", folder))
+                os.sync()
                 ours.append(seconds(push, clinic.port, "SCT", folder))
-                clinic.kill_node()
-                port, _ = clinic.start_orthanc(SyncStorageArea=True)
-                theirs.append(seconds(push, port, "PACS", folder))
-        side_by_side(folder.name, ours, "Orthanc", theirs)
+                clinic.wait_for("ignored")
+            side_by_side(folder.name, ours[1:], "Orthanc", theirs[1:])
+
+
+def as_new_study(folder):
+    study_uid = generate_uid()
+    for path in folder.iterdir():
+        edit(path, StudyInstanceUID=study_uid)
+    os.sync()
 
 
 def push(port, called, folder):
-    run(dcmtk("storescu"), "-aet", "PACS", "-aec", called, "+sd", "-R", "127.0.0.1", port, folder)
+    enhanced = ["-R"] * ("enhanced" in folder.name)  # which storescu does not offer by itself
+    titles = "-aet", "PACS", "-aec", called
+    run(dcmtk("storescu"), *titles, "+sd", *enhanced, "127.0.0.1", port, folder)
 
 
 def delivery(data, folders, scratch):

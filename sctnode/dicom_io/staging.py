@@ -3,11 +3,14 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 PARTIAL = ".partial-"
+_WRITERS = ThreadPoolExecutor(8)
 
 
 def remove(path: Path) -> None:
@@ -34,20 +37,31 @@ def make_folder(folder: Path) -> None:
         sync_to_disk(folder.parent)
 
 
-def write_whole(target: Path, content: bytes) -> None:
-    """As `staged` does for one file, without the cost of a folder to work in."""
-    make_folder(target.parent)
-    descriptor, draft = tempfile.mkstemp(prefix=PARTIAL, dir=target.parent)
+@contextmanager
+def written_meanwhile(folder: Path, content: bytes) -> Iterator[Callable[[Path], None]]:
+    """Write and sync a file while the block runs. The block may then give it its place."""
+    draft = folder / f"{PARTIAL}{uuid.uuid4().hex}"
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_SYNC, 0o600)
+    written = _WRITERS.submit(_write_all, descriptor, content)
+
+    def place(target: Path) -> None:
+        make_folder(target.parent)
+        written.result()
+        draft.replace(target)
+        sync_to_disk(target.parent)
+
     try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(descriptor)
-        Path(draft).replace(target)
-    except BaseException:
-        Path(draft).unlink()
-        raise
-    sync_to_disk(target.parent)
+        yield place
+    finally:
+        written.exception()
+        os.close(descriptor)
+        draft.unlink(missing_ok=True)
+
+
+def _write_all(descriptor: int, content: bytes) -> None:
+    rest = memoryview(content)
+    while rest:
+        rest = rest[os.write(descriptor, rest) :]
 
 
 @contextmanager

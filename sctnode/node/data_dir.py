@@ -20,7 +20,7 @@ def own_data_dir(data_dir: Path) -> Iterator[None]:
     with lock:
         if not _take(lock):
             raise SctError(f"another node is running in {data_dir}")
-        for folder in "outbox", "pictures", "received/*":
+        for folder in ".", "outbox", "pictures", "received/*":
             for leftover in data_dir.glob(f"{folder}/{PARTIAL}*"):  # of a crash
                 remove(leftover)
         yield

@@ -20,6 +20,7 @@ from pynetdicom import (
     register_uid,
 )
 from pynetdicom.association import Association
+from pynetdicom.presentation import PresentationContext
 from pynetdicom.service_class import StorageServiceClass
 from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
 from pynetdicom.transport import ThreadedAssociationServer
@@ -27,8 +28,9 @@ from pynetdicom.transport import ThreadedAssociationServer
 from sctnode.config.errors import SctError
 from sctnode.config.settings import Settings
 from sctnode.node.metrics import Counters
+from sctnode.node.receiver import Receiver
 from sctnode.node.tls import peer_certificate, read_certificates, tls_context
-from sctnode.node.transport import Line, cut, wait_instead_of_polling
+from sctnode.node.transport import Line, cut, serve_stores
 
 log = logging.getLogger(__name__)
 
@@ -68,13 +70,20 @@ PREFERRED_SYNTAXES = [
 _SYNTAXES = list(dict.fromkeys([*PREFERRED_SYNTAXES, *ALL_TRANSFER_SYNTAXES]))
 
 
+def _supported(offered: list[PresentationContext]) -> list[PresentationContext]:
+    """Only what was offered, as building a context for everything is slow."""
+    syntaxes = {syntax for context in offered for syntax in context.transfer_syntax}
+    ours = [syntax for syntax in _SYNTAXES if syntax in syntaxes] or _SYNTAXES[:1]
+    classes = SOP_CLASSES & {context.abstract_syntax for context in offered}
+    return [build_context(str(sop_class), ours) for sop_class in classes]
+
+
 class Listener(ThreadedAssociationServer):
     request_queue_size = 256
     daemon_threads = True
 
-    def __init__(
-        self, settings: Settings, counters: Counters, handlers: list[evt.EventHandlerType]
-    ) -> None:
+    def __init__(self, settings: Settings, counters: Counters, receiver: Receiver) -> None:
+        self._receiver = receiver
         self._settings, self._counters, node = settings, counters, settings.node
         self._certificates = {
             source: read_certificates(source.certificate)
@@ -92,7 +101,11 @@ class Listener(ThreadedAssociationServer):
         ae.maximum_associations = MAX_STRANGERS + 2 * MAX_ASSOCIATIONS  # counted here instead
         ae.maximum_pdu_size = MAX_PDU_BYTES
         ae.network_timeout, ae.acse_timeout = node.idle_seconds, INTRODUCTION_SECONDS
-        handlers = [(evt.EVT_CONN_OPEN, self._open), (evt.EVT_REQUESTED, self._admit), *handlers]
+        handlers: list[evt.EventHandlerType] = [
+            (evt.EVT_CONN_OPEN, self._open),
+            (evt.EVT_REQUESTED, self._admit),
+            (evt.EVT_ACSE_RECV, receiver.note_release),
+        ]
         try:
             super().__init__(ae, (str(node.host), node.port), node.ae_title, [], None, handlers)
         except OSError as error:
@@ -176,12 +189,10 @@ class Listener(ThreadedAssociationServer):
             else:
                 self._strangers.pop(line.connection, None)
                 self._admitted[association] = line
-                wait_instead_of_polling(association, line)
+                serve_stores(association, line, self._receiver.store)
                 line.max_message_bytes += int(node.max_instance_mb * 1e6)
-                offered = {c.abstract_syntax for c in request.presentation_context_definition_list}
-                association.acceptor.supported_contexts = [
-                    build_context(str(sop_class), _SYNTAXES) for sop_class in offered & SOP_CLASSES
-                ]
+                offered = request.presentation_context_definition_list
+                association.acceptor.supported_contexts = _supported(offered)
                 return
         self._refused(f"{request.calling_ae_title!r} at {address}", cause)
         association.acse.send_reject(*code)

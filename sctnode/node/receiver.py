@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import sqlite3
 import time
 from weakref import WeakKeyDictionary
 
@@ -12,12 +11,11 @@ from pynetdicom.association import Association
 from pynetdicom.dimse_primitives import C_STORE
 from pynetdicom.pdu_primitives import A_RELEASE
 
-from sctnode.config.errors import SctError
 from sctnode.config.settings import NodeSettings
 from sctnode.dicom_io.attributes import read_attributes
 from sctnode.dicom_io.files import read_header
 from sctnode.dicom_io.frames import MR_IMAGE_CLASSES
-from sctnode.dicom_io.staging import write_whole
+from sctnode.dicom_io.staging import written_meanwhile
 from sctnode.node import jobs
 from sctnode.node.health import require_free_space
 from sctnode.node.metrics import Counters
@@ -39,35 +37,31 @@ class Receiver:
         self._node, self._store, self._counters = node, store, counters
         self.unfinished_seconds = max(node.quiet_seconds, UNFINISHED_SECONDS)
         self._jobs_of: WeakKeyDictionary[Association, set[int]] = WeakKeyDictionary()
-        self.handlers: list[evt.EventHandlerType] = [
-            (evt.EVT_C_STORE, self._receive),
-            (evt.EVT_ACSE_RECV, self._note_release),
-        ]
 
-    def _receive(self, event: evt.Event) -> int:
-        started, source = time.monotonic(), event.assoc.requestor.ae_title
-        request = event.request
-        assert isinstance(request, C_STORE)
-        content = file_start(request, event.context.transfer_syntax) + event.encoded_dataset(False)
-        if (instance := _identify(content, source)) is None:
-            log.warning("refused an instance from %r: it has no readable study UID", source)
-            self._counters.refusals.labels("unreadable").inc()
-            return CANNOT_UNDERSTAND
+    def store(self, association: Association, request: C_STORE, transfer_syntax: str) -> int:
+        started, source = time.monotonic(), association.requestor.ae_title
+        assert request.DataSet
+        content = file_start(request, transfer_syntax) + request.DataSet.getvalue()
         try:
-            path = self._store.data_dir / instance.file
-            if not (path.exists() and jobs.has_instance(self._store, instance)):
-                require_free_space(self._node)
-                write_whole(path, content)
+            with written_meanwhile(self._store.data_dir, content) as place:
+                if (instance := _identify(content, source)) is None:
+                    log.warning("refused an instance from %r: it has no readable study UID", source)
+                    self._counters.refusals.labels("unreadable").inc()
+                    return CANNOT_UNDERSTAND
+                path = self._store.data_dir / instance.file
+                if not (path.exists() and jobs.has_instance(self._store, instance)):
+                    require_free_space(self._node)
+                    place(path)
             job_id = jobs.add_instance(self._store, instance, self.unfinished_seconds)
-        except (OSError, sqlite3.Error, SctError) as error:
+        except Exception as error:  # whatever went wrong, the sender must keep its copy
             log.error("could not store an instance from %r: %s", source, error)
             self._counters.refusals.labels("storage").inc()
             return OUT_OF_RESOURCES
-        self._jobs_of.setdefault(event.assoc, set()).add(job_id)
+        self._jobs_of.setdefault(association, set()).add(job_id)
         self._counters.stage_seconds.labels("receive").observe(time.monotonic() - started)
         return SUCCESS
 
-    def _note_release(self, event: evt.Event) -> None:
+    def note_release(self, event: evt.Event) -> None:
         """Before the answer, so that a sender who got it knows that this is on the disk too."""
         is_release = isinstance(event.primitive, A_RELEASE)  # type: ignore[attr-defined]
         if is_release and event.assoc in self._jobs_of:
@@ -75,6 +69,7 @@ class Receiver:
 
 
 def _identify(content: bytes, source: str) -> jobs.Instance | None:
+    sha256 = hashlib.sha256(content).hexdigest()  # first, as it lets the writing thread start
     try:
         attributes = read_attributes(read_header(content, last_tag=_STUDY_UID).dataset)
     except Exception:  # a parser meets damage with any kind of error
@@ -86,7 +81,7 @@ def _identify(content: bytes, source: str) -> jobs.Instance | None:
     if not study_uid:
         return None
     # Named by hashes: no value from the network becomes a path, and nothing is overwritten.
-    study_hash, sha256 = (hashlib.sha256(b).hexdigest() for b in (study_uid.encode(), content))
+    study_hash = hashlib.sha256(study_uid.encode()).hexdigest()
     file = f"received/{study_hash[:32]}/{sha256[:32]}.dcm"
     is_mr_image = sop_class in MR_IMAGE_CLASSES
     return jobs.Instance(study_uid, sop_uid, patient_id, is_mr_image, source, sha256, file)

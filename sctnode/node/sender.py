@@ -16,8 +16,7 @@ from sctnode.node.transport import (
     OUT_OF_RESOURCES,
     Line,
     cut,
-    keep_answers_for_sender,
-    wait_instead_of_polling,
+    prepare_to_send,
 )
 
 CONNECT_TIMEOUT_SECONDS = 10
@@ -96,8 +95,7 @@ class Sender:
             or_tls = ", or the certificates do not match" if self._tls else ""
             raise SctError(f"{place} does not answer{or_tls}")
         assert self._line
-        wait_instead_of_polling(association, self._line)
-        keep_answers_for_sender(association)
+        prepare_to_send(association, self._line)
         return association
 
     def _open(self, event: evt.Event) -> None:

@@ -43,7 +43,7 @@ def running_node(settings: Settings) -> Iterator[Store]:
 
         receiver = Receiver(node, store, counters)
         _recover(store, settings, receiver)
-        listener = Listener(settings, counters, receiver.handlers)
+        listener = Listener(settings, counters, receiver)
         stopping = threading.Event()
         converting = Converting(store, converter, counters, stopping)
         running.callback(converting.discard_unused)

@@ -1,18 +1,18 @@
 """Adjustments to how pynetdicom moves messages, for both directions."""
 
 import logging
-import queue
 import select
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from pynetdicom import _config, evt
 from pynetdicom.association import Association
 from pynetdicom.dimse_primitives import C_STORE
-from pynetdicom.pdu_primitives import P_DATA
 
 from sctnode.node.wire import store_response
 
@@ -20,9 +20,9 @@ log = logging.getLogger(__name__)
 _config.LOG_HANDLER_LEVEL = "none"  # it would describe each message for a log that is switched off
 
 SMALL_MESSAGE_BYTES = 2**21  # room for anything but an instance
-SILENT_SECONDS, LOOK_SECONDS, DOZE_SECONDS = 0.5, 0.004, 0.05
-_WHOLE_COMMAND = b"\x03"  # PS3.8 E.2
+SILENT_SECONDS, LOOK_SECONDS, DOZE_SECONDS = 0.5, 0.003, 0.05
 OUT_OF_RESOURCES = 0xA700  # the status that asks a sender to try again later
+StoreHandler = Callable[[Association, C_STORE, str], int]  # with the transfer syntax; the status
 
 
 class Line:
@@ -39,6 +39,11 @@ class Line:
         self.begin_message()
         transport.recv = self._receive  # type: ignore[method-assign]
         association.bind(evt.EVT_DIMSE_SENT, lambda _: self.begin_message())
+
+    @property
+    def patience_seconds(self) -> float:
+        """How long a thread may wait before it looks for other work."""
+        return DOZE_SECONDS if time.monotonic() > self.last_heard + SILENT_SECONDS else LOOK_SECONDS
 
     def begin_message(self) -> None:
         self._received_bytes, self.last_heard = 0, time.monotonic()
@@ -65,60 +70,80 @@ def cut(connection: socket.socket) -> None:
         socket.socket.shutdown(connection, socket.SHUT_RDWR)  # below TLS, if there is any
 
 
-def wait_instead_of_polling(association: Association, line: Line) -> None:
-    """pynetdicom's two threads sleep for a millisecond between looks at their queues.
+def serve_stores(association: Association, line: Line, store: StoreHandler) -> None:
+    """Answer each C-STORE in the thread that read it, which then waits on the socket.
 
-    That is a third of the time that an instance takes, and forty idle pairs starve the rest.
-    Here each waits on whatever comes next, and looks at the rest less often on a silent line.
+    pynetdicom hands requests to a second thread, and both sleep a millisecond between looks at
+    their queues. That doubles the time of an instance, and forty idle pairs starve the rest.
     """
-    dul, dimse, peers_turn = association.dul, association.dimse, threading.Event()
-    look_at_socket, send_message = dul._is_transport_event, dimse.send_msg
+    dimse = association.dimse
+    pass_on, next_message = dimse.msg_queue.put, dimse.get_msg
+    syntaxes: dict[int | None, str] = {}
 
-    def patience_seconds() -> float:
-        return DOZE_SECONDS if time.monotonic() > line.last_heard + SILENT_SECONDS else LOOK_SECONDS
+    def serve(message: tuple[int, Any]) -> None:
+        context_id, request = message
+        if not syntaxes:
+            syntaxes.update(
+                (c.context_id, c.transfer_syntax[0]) for c in association.accepted_contexts
+            )
+        if not (
+            isinstance(request, C_STORE) and request.is_valid_request and context_id in syntaxes
+        ):
+            pass_on(message)
+            return
+        status = store(association, request, syntaxes[context_id])
+        line.begin_message()
+        association.dul.send_pdu(store_response(request, context_id, status))
 
-    def wait_then_look() -> bool:
-        if not peers_turn.is_set():
-            peers_turn.wait(patience_seconds())
-        elif dul.to_provider_queue.empty() and dul.event_queue.empty():
-            try:
-                select.select([line.connection], [], [], patience_seconds())
-            except (OSError, ValueError):  # it is closed
-                time.sleep(LOOK_SECONDS)
-        return look_at_socket()
+    def doze(block: bool = False) -> Any:
+        time.sleep(line.patience_seconds)
+        return next_message(block)
+
+    dimse.msg_queue.put = serve  # type: ignore[assignment, method-assign]
+    dimse.get_msg = doze  # type: ignore[method-assign]
+    _between_looks(association, partial(_wait_for_peer, association, line))
+
+
+def prepare_to_send(association: Association, line: Line) -> None:
+    """Have a request go out, and its answer come in, without a sleep in between."""
+    dimse, peers_turn = association.dimse, threading.Event()
+    send_message, wait_for_message = dimse.send_msg, dimse.get_msg
 
     def send(primitive: Any, context_id: int) -> None:
-        if isinstance(primitive, C_STORE) and primitive.Status == 0 and association.is_acceptor:
-            data = P_DATA()
-            data.presentation_data_value_list = [[context_id, _WHOLE_COMMAND + store_response(primitive)]]
-            line.begin_message()
-            dul.send_pdu(data)
-        else:
-            send_message(primitive, context_id)
+        send_message(primitive, context_id)
         peers_turn.set()
 
-    def next_request(block: bool = False) -> Any:
-        try:
-            return dimse.msg_queue.get(timeout=patience_seconds())
-        except queue.Empty:
-            return None, None
+    def wait() -> None:
+        if peers_turn.is_set():
+            _wait_for_peer(association, line)
+        else:
+            peers_turn.wait(LOOK_SECONDS)
 
-    peers_turn.set()
     association.bind(evt.EVT_DIMSE_RECV, lambda _: peers_turn.clear())
-    dul._run_loop_delay = 0
-    dul._is_transport_event = wait_then_look  # type: ignore[method-assign]
     dimse.send_msg = send  # type: ignore[method-assign]
-    if association.is_acceptor:
-        dimse.get_msg = next_request  # type: ignore[method-assign]
-
-
-def keep_answers_for_sender(association: Association) -> None:
-    """Stop pynetdicom's reactor thread from taking messages on an association that only sends.
-
-    The reactor polls for requests and should pause during a C-STORE. On a busy machine it can
-    wake late, take the answer and drop it, and the send then fails by timeout (pynetdicom 3.0).
-    """
-    wait_for_message = association.dimse.get_msg
-    association.dimse.get_msg = (  # type: ignore[method-assign]
+    # The reactor thread polls for requests, and should pause during a C-STORE. On a busy machine
+    # it can wake late, take the answer and drop it, and the send then times out (pynetdicom 3.0).
+    dimse.get_msg = (  # type: ignore[method-assign]
         lambda block=False: wait_for_message(block) if block else (None, None)
     )
+    _between_looks(association, wait)
+
+
+def _between_looks(association: Association, wait: Callable[[], None]) -> None:
+    """Have the socket's thread call `wait` where it would sleep."""
+    look = association.dul._is_transport_event
+
+    def wait_then_look() -> bool:
+        wait()
+        return look()
+
+    association.dul._run_loop_delay = 0
+    association.dul._is_transport_event = wait_then_look  # type: ignore[method-assign]
+
+
+def _wait_for_peer(association: Association, line: Line) -> None:
+    if association.dul.to_provider_queue.empty() and association.dul.event_queue.empty():
+        try:
+            select.select([line.connection], [], [], line.patience_seconds)
+        except (OSError, ValueError):  # it is closed
+            time.sleep(LOOK_SECONDS)

@@ -4,6 +4,7 @@ It builds and validates a data set for each, which is a fifth of the time that a
 """
 
 import struct
+from functools import lru_cache
 
 from pydicom.dataelem import RawDataElement
 from pydicom.filebase import DicomBytesIO
@@ -11,9 +12,11 @@ from pydicom.filewriter import write_data_element
 from pydicom.tag import BaseTag
 from pynetdicom import PYNETDICOM_IMPLEMENTATION_UID, PYNETDICOM_IMPLEMENTATION_VERSION
 from pynetdicom.dimse_primitives import C_STORE
+from pynetdicom.pdu_primitives import P_DATA
 
 Elements = dict[int, tuple[str, bytes]]  # by element number: the VR and the value
 _C_STORE_RESPONSE, _NO_DATA_SET = 0x8001, 0x0101
+_WHOLE_COMMAND = b"\x03"  # PS3.8 E.2
 
 
 def file_start(request: C_STORE, transfer_syntax: str) -> bytes:
@@ -29,17 +32,21 @@ def file_start(request: C_STORE, transfer_syntax: str) -> bytes:
     return bytes(128) + b"DICM" + _group(0x0002, elements)
 
 
-def store_response(response: C_STORE) -> bytes:
+def store_response(request: C_STORE, context_id: int, status: int) -> P_DATA:
     """The command set of PS3.7 9.3.1.2."""
     elements = {
-        0x0002: _text("UI", response.AffectedSOPClassUID),
+        0x0002: _text("UI", request.AffectedSOPClassUID),
         0x0100: _short(_C_STORE_RESPONSE),
-        0x0120: _short(response.MessageIDBeingRespondedTo),
+        0x0120: _short(request.MessageID),
         0x0800: _short(_NO_DATA_SET),
-        0x0900: _short(response.Status),
-        0x1000: _text("UI", response.AffectedSOPInstanceUID),
+        0x0900: _short(status),
+        0x1000: _text("UI", request.AffectedSOPInstanceUID),
     }
-    return _group(0x0000, elements)
+    data = P_DATA()
+    data.presentation_data_value_list.append(
+        (context_id, _WHOLE_COMMAND + _group(0x0000, elements))
+    )
+    return data
 
 
 def _text(vr: str, text: str | None) -> tuple[str, bytes]:
@@ -52,13 +59,13 @@ def _short(number: int | None) -> tuple[str, bytes]:
 
 
 def _group(group: int, elements: Elements) -> bytes:
-    def encoded(some: Elements) -> bytes:
-        stream = DicomBytesIO()
-        stream.is_little_endian, stream.is_implicit_VR = True, group == 0
-        for number, (vr, value) in some.items():
-            tag = BaseTag(group << 16 | number)
-            write_data_element(stream, RawDataElement(tag, vr, len(value), value, 0, False, True))
-        return stream.getvalue()
+    content = b"".join(_element(group, number, *value) for number, value in elements.items())
+    return _element(group, 0, "UL", struct.pack("<L", len(content))) + content
 
-    content = encoded(elements)
-    return encoded({0: ("UL", struct.pack("<L", len(content)))}) + content
+
+@lru_cache(maxsize=64)  # most are the same for every instance
+def _element(group: int, number: int, vr: str, value: bytes) -> bytes:
+    stream, tag = DicomBytesIO(), BaseTag(group << 16 | number)
+    stream.is_little_endian, stream.is_implicit_VR = True, group == 0
+    write_data_element(stream, RawDataElement(tag, vr, len(value), value, 0, False, True))
+    return stream.getvalue()
