@@ -19,6 +19,16 @@ def image_like(voxels: NDArray[Any], reference: sitk.Image) -> sitk.Image:
     return image
 
 
+def in_patient_order(image: sitk.Image) -> sitk.Image:
+    """With its axes nearest to LPS. The voxels are copied only if they must be reordered."""
+    if (
+        sitk.DICOMOrientImageFilter.GetOrientationFromDirectionCosines(image.GetDirection())
+        != "LPS"
+    ):
+        image = sitk.DICOMOrient(image, "LPS")
+    return image
+
+
 def extent_mm(image: sitk.Image) -> NDArray[np.float64]:
     return np.asarray(np.multiply(image.GetSize(), image.GetSpacing()))
 
@@ -58,7 +68,9 @@ def grid_around(
     lattice.SetDirection(direction)
     indices = indices_xyz(lattice, points).round(3)
     first, last = np.floor(indices.min(axis=0)), np.ceil(indices.max(axis=0))
-    grid: sitk.Image = sitk.ConstantPad(lattice, (0, 0, 0), (last - first).astype(int).tolist())
+    grid = sitk.Image((last - first + 1).astype(int).tolist(), sitk.sitkUInt8)
+    grid.SetSpacing(lattice.GetSpacing())
+    grid.SetDirection(direction)
     grid.SetOrigin(points_mm(lattice, first).tolist())
     return grid
 
@@ -96,6 +108,16 @@ def field_of_view(
     """1 at the voxels of `grid` that lie within `image`, and 0 elsewhere."""
     ones = image_like(np.ones(image.GetSize()[::-1], np.uint8), image)
     return resample_mask(ones, grid, grid_to_image)
+
+
+def dilate(mask: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """By a cube of 3, several times as fast as scipy's filters."""
+    for axis in range(mask.ndim):
+        before, mask = np.moveaxis(mask, axis, 0), mask.copy()
+        after = np.moveaxis(mask, axis, 0)
+        after[1:] |= before[:-1]
+        after[:-1] |= before[1:]
+    return mask
 
 
 def spans(mask: NDArray[Any]) -> list[NDArray[np.intp]]:

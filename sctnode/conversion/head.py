@@ -20,9 +20,8 @@ SLAB_BELOW_MM = 40  # a thinner volume has too little context across its slices
 def standard_image(mr: sitk.Image) -> sitk.Image:
     """The MR with normalised intensity, no finer than needed, its axes nearest to LPS."""
     require_sane_size(mr.GetSize(), mr.GetSpacing(), mr.GetNumberOfComponentsPerPixel())
-    mr = grid.bin_voxels(mr, up_to_mm=1.1)
-    oriented: sitk.Image = sitk.DICOMOrient(mr, "LPS")
-    return grid.image_like(normalise(sitk.GetArrayViewFromImage(oriented)), oriented)
+    mr = grid.in_patient_order(grid.bin_voxels(mr, up_to_mm=1.1))
+    return grid.image_like(normalise(sitk.GetArrayViewFromImage(mr)), mr)
 
 
 def head_points_mm(image: sitk.Image, above: float) -> NDArray[np.float64]:
@@ -64,9 +63,9 @@ def has_data(mr: sitk.Image, target: sitk.Image) -> NDArray[np.bool_]:
 
 
 def clean_air(hu: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Turn ghosts and noise away from the body into exact air."""
-    near_body = ndimage.maximum_filter(largest_parts(hu > FAINTEST_SKIN_HU), 3)
-    return np.where(near_body, np.maximum(hu, AIR_HU), np.float32(AIR_HU))
+    """Turn ghosts and noise away from the body into exact air, in place."""
+    hu[~grid.dilate(largest_parts(hu > FAINTEST_SKIN_HU))] = AIR_HU
+    return hu.clip(min=AIR_HU, out=hu)
 
 
 def largest_parts(mask: NDArray[np.bool_]) -> NDArray[np.bool_]:

@@ -59,12 +59,12 @@ def _span(signal: Tensor) -> slice:
 
 def _plane_vote(network: SliceNet, volume: Tensor, plane: int, outputs: int) -> Tensor:
     """Every second slice is enough: what lies between two, the other planes see in full."""
-    slices = volume.movedim(plane, 0)
-    even = _sweep(network, slices[::2], 0, outputs)
-    vote = even.new_empty(outputs, *slices.shape)
-    vote[:, ::2], vote[:, -1] = even, even[:, -1]
-    vote[:, 1:-1:2] = torch.lerp(even[:, :-1], even[:, 1:], 0.5)
-    return vote.movedim(1, plane + 1)
+    even = _sweep(network, volume.movedim(plane, 0)[::2], 0, outputs)
+    vote = even.new_empty(outputs, *volume.shape)
+    slices = vote.movedim(plane + 1, 1)
+    slices[:, ::2], slices[:, -1] = even, even[:, -1]
+    torch.lerp(even[:, :-1], even[:, 1:], 0.5, out=slices[:, 1:-1:2])
+    return vote
 
 
 def _slab_vote(network: SliceNet, slab: Tensor, plane: int, outputs: int, view: int) -> Tensor:

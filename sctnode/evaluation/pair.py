@@ -42,13 +42,8 @@ def in_hu(image: sitk.Image, name: str, reaching_hu: float = BODY_ABOVE_HU) -> s
     lowest, highest = hu.min(), hu.max()  # NaN if any voxel is
     if not (lowest < -800 and reaching_hu < highest < np.inf):
         raise SctError(f"{name} runs from {lowest:g} to {highest:g}; expected air and bone in HU")
-    if (
-        sitk.DICOMOrientImageFilter.GetOrientationFromDirectionCosines(image.GetDirection())
-        != "LPS"
-    ):
-        image = sitk.DICOMOrient(image, "LPS")
     # Scanners fill their corners with values far below air.
-    floored: sitk.Image = sitk.Maximum(image, AIR_HU)
+    floored: sitk.Image = sitk.Maximum(grid.in_patient_order(image), AIR_HU)
     return floored
 
 

@@ -45,7 +45,6 @@ PROPERTIES = {
     Tissue.MUCOSA: Properties(0.80, 1250, 110, 35, 0.15, 0),
     Tissue.BLOOD: Properties(0.55, 1600, 50, 48, 0.2, 0),
 }
-SEQUENCES = ("T1", "T1C", "T2", "FLAIR")
 
 # The SynthSeg maps: FreeSurfer's numbers in the brain, model-labelled ones from 500 up.
 _LABELS = {
