@@ -18,7 +18,8 @@ from sctnode.conversion.inspection import inspect
 from sctnode.conversion.lookup import atlas
 from sctnode.conversion.lookup.atlas import Region, Tissue
 from sctnode.conversion.lookup.converter import LIBRARY_FILE, LookupConverter
-from sctnode.conversion.lookup.segmentation import Segmentation, _markov_field, segment
+from sctnode.conversion.lookup.markov import likeliest_tissues
+from sctnode.conversion.lookup.segmentation import Segmentation, segment
 from sctnode.conversion.lookup.t2 import align_t2, check_t2
 from sctnode.conversion.lookup.tables import KERNEL, NO_T2, SHAPE, look_up, smooth
 from sctnode.conversion.methods import Methods
@@ -97,7 +98,13 @@ def test_neighbours_outvote_a_weak_voxel_but_not_a_sure_one():
     evidence = torch.zeros(len(Tissue), 5, 5, 9)
     evidence[Tissue.SKIN], evidence[Tissue.BONE] = 1, 0.1
     evidence[Tissue.BONE, 2, 2, 2], evidence[Tissue.BONE, 2, 2, 6] = 2, 50
-    assert (_markov_field(evidence) == Tissue.BONE).nonzero().tolist() == [[2, 2, 6]]
+    assert (likeliest_tissues(evidence) == Tissue.BONE).nonzero().tolist() == [[2, 2, 6]]
+
+
+def test_the_labels_do_not_depend_on_which_way_the_head_is_cut_into_slabs():
+    evidence = torch.rand(len(Tissue), 70, 8, 9, generator=torch.Generator().manual_seed(0))
+    turned = likeliest_tissues(evidence.transpose(1, 3)).transpose(0, 2)
+    assert (likeliest_tissues(evidence) == turned).all()
 
 
 def test_a_bin_is_the_mean_hu_of_the_eroded_tissue():

@@ -16,6 +16,7 @@ from sctnode.conversion.head import largest_parts, slab_axis
 from sctnode.conversion.intensity import SIGNAL_THRESHOLD, TISSUE_THRESHOLD
 from sctnode.conversion.lookup import atlas
 from sctnode.conversion.lookup.atlas import Region, Tissue
+from sctnode.conversion.lookup.markov import likeliest_tissues
 from sctnode.conversion.lookup.mixture import Mixture, typical_t1
 from sctnode.conversion.lookup.placement import SURPRISE, Evidence, Placement, nodded
 from sctnode.conversion.outline import fill_cavities
@@ -28,8 +29,7 @@ POINTS, AFFINE_POINTS = 60_000, 6000
 LOWEST_AIR_MM = -20
 AIR_MARGIN_MM = 6
 BRAIN_RADIUS_MM = 70
-AFFINE_ROUNDS, WARP_ROUNDS, MIXTURE_STEPS, FIELD_ROUNDS = 4, 3, 3, 4
-NEIGHBOURLINESS = 2.0  # a tissue is e to this times as likely if all neighbours have it
+AFFINE_ROUNDS, WARP_ROUNDS, MIXTURE_STEPS = 4, 3, 3
 
 
 @dataclass(frozen=True)
@@ -57,34 +57,39 @@ def segment(
     if scanned:
         head &= torch.from_numpy(sitk.GetArrayFromImage(scanned) > 0)
     places = head.flatten().nonzero()[:, 0]
-    points_mm = torch.from_numpy(grid.points_mm(t1, head.nonzero().flip(1))).float()
-    values = scans.flatten(1)[:, places]
-    some = np.sort(np.random.default_rng(0).choice(len(places), min(POINTS, len(places)), False))
-    tissue_mm = points_mm[some][values[0, some] > TISSUE_THRESHOLD]
-    points_mm -= torch.from_numpy(centre_of_cranium_mm(tissue_mm.numpy()))
+    values, rng = scans.flatten(1), np.random.default_rng(0)
+    some = places[np.sort(rng.choice(len(places), min(POINTS, len(places)), replace=False))]
+    points_mm = _points_mm(t1, some)
+    tissue_mm = points_mm[values[0, some] > TISSUE_THRESHOLD]
+    points_mm -= (centre_mm := torch.from_numpy(centre_of_cranium_mm(tissue_mm.numpy())))
     # Lower down, air around the head may be a cut neck or a removed face.
-    some = some[solid.flatten()[places[some]] | (points_mm[some, 2] > LOWEST_AIR_MM)]
-    placement, mixture, shading = _fit(points_mm[some], values[:, some], slab_axis(t1))
+    sure = solid.flatten()[some] | (points_mm[:, 2] > LOWEST_AIR_MM)
+    placement, mixture, shading = _fit(points_mm[sure], values[:, some[sure]], slab_axis(t1))
 
     units = torch.zeros_like(scans)
     belief = torch.zeros(len(Tissue), *head.shape)
     belief[Tissue.AIR] = 1
     regions = torch.full(head.shape, Region.REST, dtype=torch.uint8)
     above_palate = torch.zeros_like(head)
-    for start in range(0, len(places), 2**16):  # in parts that fit the processor's cache
-        at, mm = places[part := slice(start, start + 2**16)], points_mm[part]
-        units.flatten(1)[:, at] = scaled = values[:, part] / (shading @ _terms(mm)).exp()
+    for at in places.split(2**16):  # in parts that fit the processor's cache
+        mm = _points_mm(t1, at) - centre_mm
+        units.flatten(1)[:, at] = scaled = values[:, at] / (shading @ _terms(mm)).exp()
         prior = atlas.sample(atlas.load_prior(), placement.warped(mm)) + SURPRISE
         belief.flatten(1)[:, at] = prior * mixture.likelihood(scaled)
         atlas_mm = placement.affine(mm)
         regions.flatten()[at] = atlas.sample(atlas.load_regions(), atlas_mm, "nearest")[0].byte()
         above_palate.flatten()[at] = atlas_mm[:, 2] > atlas.HARD_PALATE_MM
-    tissues = _markov_field(belief)
+    tissues = likeliest_tissues(belief)
     if not (tissues == Tissue.WHITE_MATTER).any():
         raise SctError("the look-up method finds no white matter; it needs a T1 of a head")
     for scan, white in zip(units, WHITE_MATTER_UNITS, strict=False):
         scan *= white / scan[tissues == Tissue.WHITE_MATTER].nanmedian()
     return Segmentation(units.numpy(), tissues.numpy(), regions.numpy(), above_palate.numpy())
+
+
+def _points_mm(image: sitk.Image, places: Tensor) -> Tensor:
+    indices = np.unravel_index(places.numpy(), image.GetSize()[::-1])
+    return torch.from_numpy(grid.points_mm(image, np.column_stack(indices[::-1]))).float()
 
 
 def _mask_head(t1: NDArray[np.float32]) -> tuple[Tensor, Tensor]:
@@ -133,19 +138,3 @@ def _shading(terms: Tensor, scan: Tensor, white: Tensor) -> Tensor:
     ridge = 0.003 * torch.diag(torch.arange(len(terms)) > 0)
     logs = scan.log().nan_to_num(0, 0, 0)
     return torch.as_tensor(torch.linalg.solve(weighted @ terms.T + ridge, weighted @ logs))
-
-
-def _markov_field(evidence: Tensor) -> Tensor:
-    """Each voxel's likeliest tissue, where neighbours tend to agree (a Potts model, mean field)."""
-    belief = evidence.div_(evidence.sum(dim=0)).clone()
-    votes = torch.empty_like(belief)
-    axes = [axis for axis in (1, 2, 3) if belief.shape[axis] > 1]
-    for _ in range(FIELD_ROUNDS):
-        votes.zero_()
-        for axis in axes:
-            inner = belief.shape[axis] - 1
-            votes.narrow(axis, 1, inner).add_(belief.narrow(axis, 0, inner))
-            votes.narrow(axis, 0, inner).add_(belief.narrow(axis, 1, inner))
-        torch.mul(votes.mul_(NEIGHBOURLINESS / (2 * len(axes))).exp_(), evidence, out=belief)
-        belief /= belief.sum(dim=0)
-    return belief.max(dim=0).indices.byte()
