@@ -11,10 +11,9 @@ from pathlib import Path
 
 import pydicom
 
-from sctnode.cli.demo import free_port
 from sctnode.node.store import Store
 from sctnode.node.views import audit_trail, list_jobs
-from support import ENVIRONMENT, SCTNODE, dcmtk, peer, run, sctnode, wait_until
+from support import ENVIRONMENT, SCTNODE, dcmtk, free_port, peer, run, sctnode, wait_until
 
 
 def is_listening(port):

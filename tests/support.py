@@ -1,11 +1,14 @@
 """Running the product and its peers, and writing MR files without the product's own writer."""
 
+import itertools
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +57,17 @@ def peer(name):
 def dcmtk(name):
     """pynetdicom installs programs of the same names, so look beside one that only DCMTK has."""
     return Path(peer("dcmdump")).with_name(name)
+
+
+# Below the ports that the kernel hands out, and apart from those of other test processes.
+_FIRST_PORT = 12_000 + os.getpid() % 50 * 400
+_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 400))
+
+
+def free_port():
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := next(_PORTS))):
+            return port
 
 
 def wait_until(condition, seconds=180):

@@ -102,11 +102,12 @@ def test_any_change_of_content_changes_every_uid(ct, tmp_path):
     moved.SetOrigin((0, 0, 0))
     versions = [(replace(ct, hu=image), Identity()) for image in (ct.image, one_voxel, moved)]
     versions.append((ct, Identity(kvp=100)))
-    accepting = replace(ct.scan, acceptances={"skull": "Accepted"}, findings=[])
+    accepting = replace(ct.sources[0], acceptances={"skull": "Accepted"}, findings=[])
     accepting.add([Finding(Check.SKULL, "Open.", "Look.", 90, 97)])
     for change in (
         {"curve": replace(ct.curve, name="x")},
-        {"scan": accepting},
+        {"sources": [accepting]},
+        {"method": "lookup"},
         {"model_sha256": "0"},
     ):
         versions.append((replace(ct, **change), Identity()))

@@ -10,13 +10,12 @@ from pydicom.uid import UID
 from pynetdicom import ALL_TRANSFER_SYNTAXES, AllStoragePresentationContexts
 
 from clinic import http
-from sctnode.cli.demo import free_port
 from sctnode.config.loading import load_settings
 from sctnode.config.names import Check
 from sctnode.config.settings import NodeSettings, Settings, Table
 from sctnode.node import jobs, listener, receiver, sender
 from sctnode.training.demo_head import write_mr_series
-from support import peer, run, sctnode, wait_until
+from support import free_port, peer, run, sctnode, wait_until
 
 ROOT = Path(__file__).parents[1]
 

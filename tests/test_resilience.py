@@ -13,14 +13,13 @@ import pytest
 import SimpleITK as sitk
 
 from clinic import http, series_in
-from sctnode.cli.demo import free_port
 from sctnode.conversion.inspection import inspect
 from sctnode.conversion.model_file import SHIPPED_MODEL
 from sctnode.node.service import POLL_SECONDS
 from sctnode.node.store import Store
 from sctnode.training.demo_head import write_mr_series
 from soak import KILLS_A_STUDY, soak
-from support import dciodvfy_errors, edit, small_scan, wait_until
+from support import dciodvfy_errors, edit, free_port, small_scan, wait_until
 
 
 def test_a_few_kills_lose_and_double_nothing(tmp_path):

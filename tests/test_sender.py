@@ -14,12 +14,11 @@ from pynetdicom.dimse_messages import C_STORE_RSP
 from pynetdicom.dimse_primitives import C_STORE
 from pynetdicom.dsutils import create_file_meta, encode_file_meta
 
-from sctnode.cli.demo import free_port
 from sctnode.config.errors import SctError
 from sctnode.config.settings import Destination, NodeSettings
 from sctnode.node import wire
 from sctnode.node.sender import Sender
-from support import small_scan
+from support import free_port, small_scan
 
 
 @pytest.fixture

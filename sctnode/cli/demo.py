@@ -44,7 +44,7 @@ def run_demo(mr_folder: Path | None, folder: Path | None) -> None:
 
         with _planning_system(draft / "ct") as tps:
             node = NodeSettings(
-                ae_title="SCT", port=free_port(), data_dir=Path(scratch, "node"), quiet_seconds=1
+                ae_title="SCT", port=_free_port(), data_dir=Path(scratch, "node"), quiet_seconds=1
             )
             settings = Settings(node=node, sources=[Source(ae_title="PACS")], destinations=[tps])
             with running_node(settings) as store, output.progress("Converting"):
@@ -60,7 +60,7 @@ def run_demo(mr_folder: Path | None, folder: Path | None) -> None:
     print(f"CT:      {folder / 'ct'}\nPicture: {folder / 'picture.png'}")
 
 
-def free_port() -> int:
+def _free_port() -> int:
     with socket.create_server((LOOPBACK, 0)) as probe:
         return int(probe.getsockname()[1])
 
@@ -75,7 +75,7 @@ def _planning_system(folder: Path) -> Iterator[Destination]:
     folder.mkdir(parents=True)
     ae = AE("TPS")
     ae.add_supported_context(CTImageStorage, ImplicitVRLittleEndian)
-    port = free_port()
+    port = _free_port()
     ae.start_server(
         (LOOPBACK, port),
         block=False,
