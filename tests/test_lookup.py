@@ -69,9 +69,9 @@ def test_the_atlas_has_its_regions_where_their_names_say():
     np.testing.assert_allclose(prior.sum(axis=0), 1, atol=1e-5)
 
 
-def test_a_tilted_and_shaded_head_gets_its_tissues_and_its_white_matter_at_1500_and_300():
+def test_a_turned_and_shaded_head_gets_its_tissues_and_its_white_matter_at_1500_and_300():
     truth = sitk.ReadImage(TISSUE_MAP)
-    turn = rigid((18, 6, -10), (0, 0, 0))
+    turn = rigid((10, 15, -40), (0, 0, 0))
     shading = np.exp(np.linspace(-0.3, 0.3, truth.GetHeight(), dtype=np.float32))[:, None]
     t1, t2 = (
         standard_image(grid.image_like(voxels(simulated(name)) * shading, truth))
@@ -92,6 +92,14 @@ def test_a_tilted_and_shaded_head_gets_its_tissues_and_its_white_matter_at_1500_
     )
     assert np.nanmedian(front) == pytest.approx(np.nanmedian(back), rel=0.06)
     assert set(np.unique(head.regions)) == set(Region)
+
+
+@pytest.mark.parametrize(("hollow_mm", "outer_mm"), [(0, 25), (72, 80)])
+def test_a_ball_is_refused_by_name(hollow_mm, outer_mm):
+    radius_mm = np.linalg.norm(np.indices((2 * outer_mm + 10,) * 3) - outer_mm - 5, axis=0)
+    ball = ((radius_mm >= hollow_mm) & (radius_mm < outer_mm)).astype(np.float32)
+    with pytest.raises(SctError, match="no white matter"):
+        LookupConverter().generate(standard_image(sitk.GetImageFromArray(ball)))
 
 
 def test_neighbours_outvote_a_weak_voxel_but_not_a_sure_one():

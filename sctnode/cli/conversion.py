@@ -29,7 +29,8 @@ def convert(
         Path, typer.Argument(metavar="OUTPUT", help="A new folder for DICOM, or a .nii.gz file.")
     ],
     accept: Annotated[
-        list[Check] | None, typer.Option(metavar="CHECK", help="Convert despite this check.")
+        list[Check] | None,
+        typer.Option(metavar="CHECK", help="Convert despite this check, such as coverage."),
     ] = None,
     config: SiteConfig = None,
     calibration: Calibration = None,
@@ -45,7 +46,8 @@ def convert(
         Path | None, typer.Option(metavar="FILE", help="A new .nii.gz for the expected error.")
     ] = None,
     companion: Annotated[
-        list[Companion] | None, typer.Option(help="Also write this object into a DICOM folder.")
+        list[Companion] | None,
+        typer.Option(metavar="KIND", help=f"Also write this: {', '.join(Companion)}."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -75,8 +77,11 @@ def convert(
         print(json.dumps([scan.as_json() for scan in outcome.scans], indent=2))
     if outcome.verdict == Verdict.HOLD and not outcome.is_unreadable:
         assert outcome.chosen
-        refused = ", ".join(sorted({*(accept or ())} - {*outcome.chosen.acceptances}))
-        raise HeldError(outcome.reason + (f" {refused} can never be accepted." if refused else ""))
+        checks = sorted({finding.check for finding in outcome.chosen.obstacles})
+        advice = f"To convert all the same, add --accept {' --accept '.join(checks)}."
+        if refused := [check for check in checks if not policy.can_accept(check)]:
+            advice = f"{', '.join(refused)} can never be accepted."
+        raise HeldError(f"{outcome.reason} {advice}")
     if not outcome.ct:
         raise SctError(f"nothing to convert in {source}. {outcome.reason}")
     if not as_json:

@@ -44,7 +44,7 @@ def calibration(
     config: SiteConfig = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print the curve and the equipment identity to enter in a planning system, as CSV."""
+    """Print the curve and identity for a planning system."""
     from sctnode.config.settings import Identity, Settings
     from sctnode.conversion.calibration import load_curve
 
@@ -99,7 +99,7 @@ def evaluate(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compare a synthetic CT with the real one: image, proton range and dose."""
+    """Compare with a real CT: image, proton range and dose."""
     if recalculate and (doses or not plan):
         raise SettingsError("--recalculate needs --plan, and takes the place of --doses")
     if (structures or target or prescription_gy) and not (doses or recalculate):
@@ -170,7 +170,7 @@ def commission(
     calibration: Calibration = None,
     config: SiteConfig = None,
 ) -> None:
-    """Evaluate a model on a site's pairs against its tolerances, and write the report."""
+    """Judge a model on your own patients, and write the report."""
     output.require_unused(target)
     site = site_settings(
         config,
@@ -204,6 +204,8 @@ def commission(
     print(f"Report: {target / 'report.html'}")
     if report["passes"]:
         print(f"Read it, then sign it off with `sctnode approve {target}`.")
+    else:
+        print("It lists the worst cases first. The limits are the [tolerances] of --config.")
 
 
 @commands.command()
@@ -213,7 +215,7 @@ def approve(
     by: By = "",
     config: Config = DEFAULT_CONFIG,
 ) -> None:
-    """Lift NOT COMMISSIONED for the model, curve and sequences of a passing report."""
+    """Sign off a passing report, which lifts NOT COMMISSIONED."""
     from sctnode.conversion.approvals import add_approval
     from sctnode.evaluation.approving import approval_of
 

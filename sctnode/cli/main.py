@@ -52,7 +52,10 @@ def demo(
         Path | None, typer.Option("--output", help="A new folder. Default: below sctnode-demo.")
     ] = None,
 ) -> None:
-    """Push a head through a node to a receiver on loopback; keep the CT and a picture."""
+    """Try it: push a head through a node on loopback.
+
+    The CT and a picture are kept.
+    """
     with output.progress("Loading"):
         from sctnode.cli.demo import run_demo
     run_demo(mr_folder, folder)

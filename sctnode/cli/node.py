@@ -43,7 +43,7 @@ def init(
 
 @commands.command()
 def doctor(config: Config = DEFAULT_CONFIG) -> None:
-    """Check the settings, the disk, the model and each destination, and say what to fix."""
+    """Try the settings, and say what to fix."""
     from sctnode.config.loading import load_settings
 
     settings = load_settings(config)
@@ -82,7 +82,7 @@ def jobs(
     config: Config = DEFAULT_CONFIG,
     as_json: AsJson = False,
 ) -> None:
-    """List the queue of a running or stopped node, or show one job with all its scans."""
+    """List the queue, or show one job with all its scans."""
     from sctnode.node import views
 
     with _queue(config) as store:
@@ -100,7 +100,7 @@ def release(
     by: By = "",
     config: Config = DEFAULT_CONFIG,
 ) -> None:
-    """Accept the findings that hold a job, so that it is converted and sent."""
+    """Accept what holds a job, and have its CT sent."""
     from sctnode.node import decisions
 
     if not (reason := short(reason)):

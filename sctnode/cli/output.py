@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from sctnode.config.errors import SettingsError, one_line
 from sctnode.node.phrases import label, progress_lines, when, without_repeats
+from sctnode.node.states import State
 
 Item = TypeVar("Item")
 QUIET_SECONDS = 30
@@ -83,6 +84,8 @@ def print_jobs(jobs: list[dict[str, Any]]) -> None:
         if job.get("scans"):
             print()
             print_scans(job["scans"])
+    if any(job["state"] == State.HELD for job in jobs):
+        print("\nIf held: `sctnode release JOB --reason TEXT`, or `sctnode reject JOB`.")
 
 
 def _print_under(text: str) -> None:

@@ -33,7 +33,7 @@ def prepare(
         typer.Option(metavar="X Y Z", help="Other sizes suit --paper only."),
     ] = (1, 1, 1),
 ) -> None:
-    """Register each patient's CT to their MR scans, and write a training file."""
+    """Register your MR/CT pairs, and write a training file."""
     output.require_unused(target)
     if not all(0.5 <= mm <= 5 for mm in voxel_mm):
         raise SettingsError("--voxel-mm: each size must be from 0.5 to 5")
@@ -98,7 +98,7 @@ def train(
         Path | None, typer.Option(metavar="FILE", help="For --paper: a pretrained ResNet.")
     ] = None,
 ) -> None:
-    """Train or fine-tune a network, also under torchrun, or fit a library of look-up tables."""
+    """Train or fine-tune a network, or fit look-up tables."""
     from sctnode.training.cases import TRAINING_FILE
 
     files = [path / TRAINING_FILE if path.is_dir() else path for path in data]

@@ -39,6 +39,8 @@ def load_site_settings(path: Path) -> SiteSettings:
 
 
 def _read_document(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        raise SettingsError(f"there is no {path}; write one with `sctnode init`, or give --config")
     try:
         document = tomllib.loads(read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:

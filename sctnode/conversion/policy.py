@@ -37,9 +37,12 @@ class Policy:
                 accepted |= dict.fromkeys(sender.accept, f"Accepted for source {sender.ae_title}")
             for release in self.releases.get(source.fingerprint, ()):
                 accepted |= dict.fromkeys(release.checks, release.record)
-        if self.site.ct.method == "lookup":  # its tables mean nothing in another contrast
-            accepted.pop(Check.SEQUENCE, None)
-        return {check: by for check, by in accepted.items() if check not in NEVER_ACCEPTED}
+        return {check: by for check, by in accepted.items() if self.can_accept(check)}
+
+    def can_accept(self, check: str) -> bool:
+        # Look-up tables mean nothing in another contrast.
+        needs_t1 = check == Check.SEQUENCE and self.site.ct.method == "lookup"
+        return not (needs_t1 or check in NEVER_ACCEPTED)
 
     def rule_for(self, stack: Stack, key: str) -> tuple[str, Rule] | None:
         """The first rule that matches and sets this key, with its name."""

@@ -107,7 +107,9 @@ class Commissioning:
         request = self._request(patient)
         is_lookup = self._options.site.ct.method == "lookup"
         t2 = next((source for name, source in patient.scans if is_lookup and name == "T2"), None)
-        for sequence, source in (scan for scan in patient.scans if scan[1] is not t2):
+        for sequence, source in [
+            scan for scan in patient.scans if scan[1] is not t2
+        ] or patient.scans:
             try:
                 about = {"folder": folder.name, "patient": person, "scan": source.name}
                 results = list(self._evaluate(ct, sequence, source, t2, request))

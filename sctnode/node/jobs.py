@@ -105,6 +105,7 @@ def _job_of(db: sqlite3.Connection, instance: Instance) -> sqlite3.Row:
             " VALUES (?, ?, ?, ?, 'receiving', ?, ?)",
             [found[0], instance.study_uid, instance.patient_id, instance.source, now, now],
         )
+        log.info("job %d: receiving", found[0], extra={"job": found[0], "state": State.RECEIVING})
     return get_job(db, found[0])
 
 

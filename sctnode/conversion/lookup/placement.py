@@ -9,8 +9,9 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy import optimize
+from scipy.spatial.transform import Rotation
 from torch import Tensor
 from torch.nn import functional
 
@@ -62,10 +63,10 @@ class Placement:
         return torch.stack([term.square().sum() for term in terms]).sum() / 2
 
 
-def nodded(degrees: float, shift_mm: NDArray[np.float64]) -> Placement:
-    cos, sin = np.cos(np.radians(degrees)) - 1, np.sin(np.radians(degrees))
-    turn = RADIUS_MM * np.array([[0, 0, 0], [0, cos, sin], [0, -sin, cos]])
-    return Placement(torch.tensor(np.vstack([turn, shift_mm]), dtype=torch.float32))
+def posed(degrees: ArrayLike = (0, 0, 0), shift_mm: ArrayLike = (0, 0, 0)) -> Placement:
+    """Turned about x, y and z, and shifted."""
+    turn = Rotation.from_euler("xyz", degrees, degrees=True).as_matrix().T - np.eye(3)
+    return Placement(torch.tensor(np.vstack([RADIUS_MM * turn, shift_mm]), dtype=torch.float32))
 
 
 @dataclass(frozen=True)

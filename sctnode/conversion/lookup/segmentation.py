@@ -18,7 +18,7 @@ from sctnode.conversion.lookup import atlas
 from sctnode.conversion.lookup.atlas import Region, Tissue
 from sctnode.conversion.lookup.markov import likeliest_tissues
 from sctnode.conversion.lookup.mixture import Mixture, typical_t1
-from sctnode.conversion.lookup.placement import SURPRISE, Evidence, Placement, nodded
+from sctnode.conversion.lookup.placement import SURPRISE, Evidence, Placement, posed
 from sctnode.conversion.outline import fill_cavities
 from sctnode.conversion.rays import centre_of_cranium_mm
 from sctnode.conversion.registration import NODS_DEGREES
@@ -80,10 +80,10 @@ def segment(
         regions.flatten()[at] = atlas.sample(atlas.load_regions(), atlas_mm, "nearest")[0].byte()
         above_palate.flatten()[at] = atlas_mm[:, 2] > atlas.HARD_PALATE_MM
     tissues = likeliest_tissues(belief)
-    if not (tissues == Tissue.WHITE_MATTER).any():
-        raise SctError("the look-up method finds no white matter; it needs a T1 of a head")
     for scan, white in zip(units, WHITE_MATTER_UNITS, strict=False):
-        scan *= white / scan[tissues == Tissue.WHITE_MATTER].nanmedian()
+        if not (median := scan[tissues == Tissue.WHITE_MATTER].nanmedian()) > 0:
+            raise SctError("the look-up method finds no white matter; it needs a T1 of a head")
+        scan *= white / median
     return Segmentation(units.numpy(), tissues.numpy(), regions.numpy(), above_palate.numpy())
 
 
@@ -105,9 +105,12 @@ def _fit(points_mm: Tensor, values: Tensor, thin: int | None) -> _Fit:
     scaled = values / values[:, deep].nanquantile(0.7, dim=1, keepdim=True)
     mixture, prior, terms = typical_t1(), atlas.load_prior(blur_mm=3), _terms(points_mm)
     few = slice(None, None, len(points_mm) // AFFINE_POINTS + 1)
-    starts = [nodded(nod, np.zeros(3)) for nod in NODS_DEGREES]
-    if thin is not None:  # a slab may lie to either side of the centre
-        starts += [nodded(0, np.eye(3)[thin] * mm) for mm in (-15, 15)]
+    starts = [posed((nod, 0, 0)) for nod in NODS_DEGREES]
+    for side in -1, 1:
+        if thin is None:  # a head may lean or be turned, and a slab lie beside the centre
+            starts += [posed((0, 20 * side, 0)), posed((0, 0, 45 * side))]
+        else:
+            starts.append(posed(shift_mm=np.eye(3)[thin] * 15 * side))
     for number in range(AFFINE_ROUNDS + WARP_ROUNDS):
         if number < AFFINE_ROUNDS:
             evidence = Evidence(prior, points_mm[few], mixture.likelihood(scaled[:, few]))

@@ -15,7 +15,7 @@ from scipy import ndimage
 from sctnode.conversion.head import largest_parts
 from sctnode.conversion.lookup import atlas
 from sctnode.conversion.lookup.atlas import Tissue
-from sctnode.conversion.lookup.placement import Evidence, Placement, nodded
+from sctnode.conversion.lookup.placement import Evidence, Placement, posed
 from sctnode.conversion.rays import centre_of_cranium_mm
 from sctnode.training import simulation
 from sctnode.training.lookup.regions import make_regions
@@ -73,7 +73,7 @@ def _average(heads: Sequence[_Head], placements: Sequence[Placement], blur_mm: f
 def make_prior(label_maps: Sequence[NDArray[Any]]) -> NDArray[np.float64]:
     """[tissue, z, y, x]."""
     heads = [_head(labels) for labels in track(label_maps, "Reading")]
-    placements = [nodded(0, np.zeros(3))] * len(heads)
+    placements = [posed()] * len(heads)
     prior = _average(heads[:1], placements[:1], BLURS_MM[0])
     rng = np.random.default_rng(0)
     for number, blur_mm in enumerate(track(BLURS_MM, "Averaging")):
