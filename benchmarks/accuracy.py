@@ -17,9 +17,9 @@ from sctnode.evaluation.image_error import image_error
 voxels = sitk.GetArrayFromImage
 
 
-def validation_cases(data):
+def validation_cases(data, split="val"):
     """Each case's plane, MR, CT and mask."""
-    for case in sorted((data / "paired-slices" / "val").iterdir()):
+    for case in sorted((data / "paired-slices" / split).iterdir()):
         images = (sitk.ReadImage(case / f"{name}.nii.gz") for name in ("mr", "ct", "mask"))
         yield case.name.split("-")[1], *(sitk.DICOMOrient(image, "LPS") for image in images)
 

@@ -10,6 +10,7 @@ from scipy.stats import spearmanr
 
 from accuracy import validation_cases
 from depth_error import depth_errors_mm
+from sctnode import synthesize
 from sctnode.config.settings import CtSettings
 from sctnode.conversion import grid
 from sctnode.conversion.agreement import bone_dice, measure_agreement
@@ -94,6 +95,14 @@ def validation(data):
     detection("val", tables_mm - network_mm, network_mm)
 
 
+def training(data):
+    """The library has its own scores, from leaving each patient out."""
+    print("train, tables:", *(METHODS.lookup.training[key] for key in ("mean", "deviation")))
+    cases = validation_cases(data, "train")
+    rows = [image_error(voxels(ct), voxels(synthesize(mr)), voxels(m)) for _, mr, ct, m in cases]
+    print("train, network: body {:.0f}, bone {:.0f} HU".format(*np.mean(rows, axis=0)))
+
+
 def visible_human(data):
     folder = data / "paired-volume"
     mr, mr_to_ct = sitk.ReadImage(folder / "mr.nii.gz"), folder / "reference-registration.tfm"
@@ -140,6 +149,6 @@ def multi_sequence(data):
 
 
 if __name__ == "__main__":
-    for part in validation, visible_human, multi_sequence, simulated:
+    for part in validation, training, visible_human, multi_sequence, simulated:
         if part.__name__ in sys.argv[2:] or not sys.argv[2:]:
             part(Path(sys.argv[1]))

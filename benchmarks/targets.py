@@ -86,12 +86,14 @@ def receiving(data, folders, scratch):
         orthanc_port, _ = clinic.start_orthanc(SyncStorageArea=True)
         for folder in folders:
             ours, theirs = [], []
-            for _ in range(1 + RUNS):
+            turns = [(ours, clinic.port, "SCT"), (theirs, orthanc_port, "PACS")]
+            for _ in range(1 + 2 * RUNS):
                 as_new_study(folder)
-                theirs.append(seconds(push, orthanc_port, "PACS", folder))
-                os.sync()
-                ours.append(seconds(push, clinic.port, "SCT", folder))
-                clinic.wait_for("ignored")
+                for runs, port, title in turns:
+                    runs.append(seconds(push, port, title, folder))
+                    clinic.wait_for("ignored")
+                    os.sync()
+                turns.reverse()  # whoever comes first finds more memory ready for the disk's cache
             side_by_side(folder.name, ours[1:], "Orthanc", theirs[1:])
 
 
