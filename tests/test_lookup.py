@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from damage import Subject
 from sctnode.config.errors import SctError
 from sctnode.config.settings import CtSettings, SiteSettings
 from sctnode.conversion import grid
@@ -218,6 +219,13 @@ def test_a_t2_is_taken_beside_a_t1_and_never_in_its_place(study, tmp_path):
     result = sctnode("convert", *arguments)
     assert result.returncode == 3
     assert "sequence can never be accepted" in result.stderr
+
+
+def test_a_void_that_only_the_t2_shows_holds_the_t1(study, t2, tmp_path):
+    with_metal = Subject(t2).void(0, 0, 75, 25)
+    write_mr_series(sitk.Cast(500 * with_metal, sitk.sitkUInt16), tmp_path, **T2_HEADER)
+    t1, _ = inspect([study / "t1", tmp_path], Pipeline(LOOKUP).policy).scans
+    assert [finding.check for finding in t1.obstacles] == ["signal-void"]
 
 
 def test_what_is_wrong_with_a_named_t2_holds_the_study(study, t2, tmp_path):

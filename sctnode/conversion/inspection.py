@@ -21,7 +21,7 @@ from sctnode.conversion.header_checks import (
 )
 from sctnode.conversion.image_checks import check_image
 from sctnode.conversion.pixel_sequence import detect_by_pixels
-from sctnode.conversion.policy import Policy
+from sctnode.conversion.policy import MODEL_SEQUENCES, Policy
 from sctnode.conversion.scan import Scan
 from sctnode.conversion.sequence import (
     UNKNOWN,
@@ -157,6 +157,8 @@ def _share_voids(study: list[Scan]) -> None:
     """Metal is in the patient, so a scan that happens to hide it is no safer."""
     for witness in study:
         held_by = [f for f in witness.findings if f.effect != Verdict.CONVERT]
+        if witness.detection.sequence in MODEL_SEQUENCES:  # whichever method the site uses
+            held_by = [f for f in held_by if f.check != Check.SEQUENCE]
         if held_by and all(finding.check == Check.SIGNAL_VOID for finding in held_by):
             shared = replace(held_by[0], observation=f"In {witness.name}: {held_by[0].observation}")
             for scan in study:
