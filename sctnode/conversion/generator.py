@@ -12,15 +12,15 @@ import SimpleITK as sitk
 import torch
 from numpy.typing import NDArray
 
-from sctnode.config.errors import SctError, one_line
+from sctnode.config.errors import one_line
 from sctnode.config.settings import CtSettings
 from sctnode.conversion import grid
-from sctnode.conversion.hardware import best_device, has_fast_bfloat16, mixed_precision
+from sctnode.conversion.hardware import best_device, has_fast_bfloat16
 from sctnode.conversion.head import clean_air, network_input, slab_axis
 from sctnode.conversion.model_file import SHIPPED_MODEL, load_model
-from sctnode.conversion.planes import predict_planes
+from sctnode.conversion.prediction import predict
 from sctnode.conversion.slice_network import SliceNet
-from sctnode.conversion.tiles import predict_tiles, tiles_at_once
+from sctnode.conversion.tiles import tiles_at_once
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -46,6 +46,7 @@ class Generator:
         self.sequences: list[str] = training["sequences"]
         self.patients: list[str] | None = training.get("patients")  # marks; None if not recorded
         self.gives_uncertainty = isinstance(self._network, SliceNet)
+        self._tiles_at_once = 1
         if isinstance(self._network, SliceNet):
             self._network.channels_last().fold_normalisation()
         else:
@@ -87,15 +88,9 @@ class Generator:
 
     def _predict(self, mr: sitk.Image, thin: int | None, uncertainty: bool) -> NDArray[np.float32]:
         volume = torch.from_numpy(sitk.GetArrayFromImage(mr)).to(self.device, self.dtype)
+        slab_plane = None if thin is None else 2 - thin
         with torch.inference_mode():
-            if isinstance(self._network, SliceNet):
-                slab_plane = None if thin is None else 2 - thin
-                result = predict_planes(self._network, volume, slab_plane, uncertainty)
-            elif thin is not None or uncertainty:
-                raise SctError("a 3D model needs a whole head, and gives no uncertainty")
-            else:
-                with mixed_precision(self.device):
-                    result = predict_tiles(self._network, volume, self._tiles_at_once)[None]
+            result = predict(self._network, volume, slab_plane, uncertainty, self._tiles_at_once)
         return np.asarray(result.cpu().numpy())
 
 

@@ -7,9 +7,7 @@ import torch
 
 from sctnode.conversion.hardware import mixed_precision
 from sctnode.conversion.model_file import Network
-from sctnode.conversion.planes import predict_planes
-from sctnode.conversion.slice_network import SliceNet
-from sctnode.conversion.tiles import predict_tiles
+from sctnode.conversion.prediction import predict
 from sctnode.evaluation.image_error import ImageError, image_error
 from sctnode.training.cases import Pair
 
@@ -21,9 +19,6 @@ def validate(network: Network, pairs: list[Pair], device: torch.device) -> dict[
     for case, sequence, mr in pairs:
         volume = mr.to(device, torch.float32)
         with mixed_precision(device):
-            if isinstance(network, SliceNet):
-                hu = predict_planes(network, volume, case.slab_plane)[0]
-            else:
-                hu = predict_tiles(network, volume, batch=1)
+            hu = predict(network, volume, case.slab_plane)[0]
         errors[sequence].append(image_error(case.ct.numpy(), hu.cpu().numpy(), case.mask.numpy()))
     return {name: ImageError(*np.mean(errors[name], axis=0).tolist()) for name in sorted(errors)}
