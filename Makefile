@@ -9,9 +9,10 @@ READY := .venv/.ready
 demo: $(READY)
 	$(BIN)/sctnode demo
 
+# Three processes fill two cores, as tests wait for their peers.
 test: $(READY)
 	OMP_NUM_THREADS=1 ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS=1 \
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(PYTEST_OPTIONS)
+	$(BIN)/pytest --numprocesses=3 --dist=loadfile $(PYTEST_OPTIONS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
