@@ -8,7 +8,9 @@ import SimpleITK as sitk
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import ndimage
 
+from clinic import http
 from damage import Subject
 from sctnode.config.errors import SctError
 from sctnode.config.settings import CtSettings, SiteSettings
@@ -175,6 +177,25 @@ def test_smoothing_has_the_published_kernel_and_spares_bone():
     assert profile @ (np.arange(18) - 8) ** 2 == pytest.approx(variance, rel=1e-3)
 
 
+@given(st.tuples(*[st.integers(1, 9)] * 3))
+def test_smoothing_is_scipys_on_any_shape(shape):
+    rng = np.random.default_rng(0)
+    hu, keep = rng.uniform(-1000, 1000, shape).astype(np.float32), rng.random(shape) < 0.3
+    result = smooth(hu, keep)
+    for _ in range(7):
+        hu = np.where(keep, hu, ndimage.correlate(hu, KERNEL, mode="nearest"))
+    np.testing.assert_allclose(result, hu, atol=0.01)
+
+
+@given(st.integers(1, 9))
+def test_any_number_of_points_is_sampled_in_order(count):
+    indices = np.random.default_rng(0).integers(30, 80, (count, 3))
+    atlas_mm = torch.tensor(indices * atlas.VOXEL_MM + atlas.LOWEST_MM, dtype=torch.float32)
+    prior = atlas.load_prior()
+    expected = prior.numpy()[:, *indices.T[::-1]]
+    np.testing.assert_allclose(atlas.sample(prior, atlas_mm), expected, atol=1e-4)
+
+
 def test_convert_registers_the_t2_and_writes_a_valid_ct_that_names_its_method(study, tmp_path):
     result = sctnode("convert", study / "t1", tmp_path, "--method", "lookup", "--t2", study / "t2")
     assert result.returncode == 0, result.stderr
@@ -221,6 +242,14 @@ def test_a_t2_is_taken_beside_a_t1_and_never_in_its_place(study, tmp_path):
     assert "sequence can never be accepted" in result.stderr
 
 
+def test_a_volume_whose_contrast_cannot_be_told_is_not_taken_for_a_t1(tmp_path):
+    sitk.WriteImage(simulated("T2")[:, :, 100:108], path := tmp_path / "mr.nii")
+    for site, is_held in (SiteSettings(), False), (LOOKUP, True):
+        (scan,) = inspect([path], Pipeline(site).policy).scans
+        assert scan.detection.sequence == "OTHER"
+        assert ("sequence" in {finding.check for finding in scan.obstacles}) == is_held
+
+
 def test_a_void_that_only_the_t2_shows_holds_the_t1(study, t2, tmp_path):
     with_metal = Subject(t2).void(0, 0, 75, 25)
     write_mr_series(sitk.Cast(500 * with_metal, sitk.sitkUInt16), tmp_path, **T2_HEADER)
@@ -243,7 +272,13 @@ def test_what_is_wrong_with_a_named_t2_holds_the_study(study, t2, tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    ["--t2 x", "--library x", "--method lookup --model x", "--method lookup --uncertainty u.nii"],
+    [
+        "--t2 x",
+        "--library x",
+        "--method lookup --model x",
+        "--method lookup --uncertainty u.nii",
+        "--method lookup --companion uncertainty",
+    ],
 )
 def test_an_option_of_the_other_method_is_refused(options, tmp_path):
     assert sctnode("convert", "mr", "ct", *options.split(), cwd=tmp_path).returncode == 2
@@ -259,9 +294,14 @@ def test_a_damaged_library_is_refused(tmp_path):
         LookupConverter(atlas.FOLDER / "head.safetensors")
 
 
-def test_a_node_converts_by_tables(clinic, study):
+def test_a_node_converts_by_tables_and_never_releases_a_t2_alone(clinic, study):
     inbox = clinic.start_tps()
     clinic.start_node(more='[ct]\nmethod = "lookup"')
+    clinic.push(study / "t2")
+    clinic.wait_for("held")
+    refusal = clinic.command("release", 1, "--reason", "x")
+    assert (refusal.returncode, "sequence can never be accepted" in refusal.stderr) == (3, True)
+    assert b"sctnode release" not in http(clinic.status_port, "/job-1")[1]
     clinic.push("+r", study)
     clinic.wait_for("delivered")
     assert pydicom.dcmread(min(inbox.iterdir())).SeriesDescription.endswith("LUT CT from T1+T2")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from sctnode.config.errors import HeldError, SctError
-from sctnode.config.settings import NodeSettings
+from sctnode.config.settings import NodeSettings, SiteSettings
 from sctnode.node import decisions, deliveries, jobs, retention, views
 from sctnode.node.deliveries import Series
 from sctnode.node.jobs import Result
@@ -89,7 +89,7 @@ class OneStudy(RuleBasedStateMachine):
     @rule()
     def release(self):
         if state(self.store) == State.HELD:
-            decisions.release(self.store, 1, "physicist", "reason")
+            decisions.release(self.store, 1, "physicist", "reason", SiteSettings())
             self.released.add(self.ct)
 
     @rule(destination=st.sampled_from(DESTINATIONS))
@@ -158,7 +158,7 @@ def test_a_study_is_taken_early_once_and_only_after_its_transfer(store, monkeypa
 
 def test_a_release_does_not_wait_again_after_a_restart(store):
     conclude(store, State.HELD, held_by=["coverage"])
-    decisions.release(store, 1, "physicist", "reason")
+    decisions.release(store, 1, "physicist", "reason", SiteSettings())
     jobs.resume(store, quiet_seconds=60, unfinished_seconds=60)
     assert jobs.start_conversion(store).releases[0]["checks"] == ["coverage"]
 
@@ -216,7 +216,7 @@ def test_a_ct_that_is_outdated_or_rejected_while_connecting_is_not_sent(store):
 def test_a_broken_study_cannot_be_released(check, store):
     conclude(store, State.HELD, held_by=["coverage", check])
     with pytest.raises(HeldError, match=f"{check} can never be accepted"):
-        decisions.release(store, 1, "physicist", "reason")
+        decisions.release(store, 1, "physicist", "reason", SiteSettings())
     assert state(store) == State.HELD
 
 
@@ -278,7 +278,7 @@ def test_a_queue_of_format_1_opens_whole(tmp_path):
     retention.delete_expired(store, DELETE_AT_ONCE.model_copy(update={"keep_delivered_days": 1}))
     assert state(store) == State.DELIVERED
     with pytest.raises(SctError, match="sctnode retry 2"):
-        decisions.release(store, 2, "physicist", "reason")
+        decisions.release(store, 2, "physicist", "reason", SiteSettings())
 
 
 def test_a_queue_from_a_newer_release_is_refused(store):

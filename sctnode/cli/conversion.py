@@ -57,7 +57,7 @@ def convert(
     )
     if t2 and site.ct.method != "lookup":
         raise SettingsError("--t2 needs --method lookup")
-    if uncertainty and site.ct.method == "lookup":
+    if (uncertainty or Companion.UNCERTAINTY in (companion or ())) and site.ct.method == "lookup":
         raise SettingsError("the look-up method gives no uncertainty")
     output.require_unused(target)
     if uncertainty:
@@ -79,7 +79,7 @@ def convert(
         assert outcome.chosen
         checks = sorted({finding.check for finding in outcome.chosen.obstacles})
         advice = f"To convert all the same, add --accept {' --accept '.join(checks)}."
-        if refused := [check for check in checks if not policy.can_accept(check)]:
+        if refused := sorted(site.never_accepted.intersection(checks)):
             advice = f"{', '.join(refused)} can never be accepted."
         raise HeldError(f"{outcome.reason} {advice}")
     if not outcome.ct:

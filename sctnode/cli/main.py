@@ -62,8 +62,9 @@ def demo(
 
 
 def main() -> None:
-    # torch's threads would spin while they wait, which is ten times slower beside other work.
+    # Threads of torch and numpy would spin while they wait: ten times slower beside other work.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # pyRadPlan brings a telemetry one
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     quiet_libraries()

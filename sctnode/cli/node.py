@@ -101,12 +101,13 @@ def release(
     config: Config = DEFAULT_CONFIG,
 ) -> None:
     """Accept what holds a job, and have its CT sent."""
+    from sctnode.config.loading import load_settings
     from sctnode.node import decisions
 
     if not (reason := short(reason)):
         raise SettingsError("--reason is empty; say why the findings are acceptable")
     with _queue(config) as store:
-        print(one_line(decisions.release(store, job, person(by), reason)))
+        print(one_line(decisions.release(store, job, person(by), reason, load_settings(config))))
 
 
 @commands.command()

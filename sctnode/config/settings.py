@@ -121,6 +121,11 @@ class SiteSettings(Table):
     rules: list[Rule] = []
     tolerances: Tolerances = Tolerances()
 
+    @property
+    def never_accepted(self) -> frozenset[Check]:
+        # Look-up tables mean nothing in another contrast.
+        return NEVER_ACCEPTED | {Check.SEQUENCE} if self.ct.method == "lookup" else NEVER_ACCEPTED
+
     def with_ct(self, **changes: object) -> Self:
         return self.model_copy(update={"ct": self.ct.model_copy(update=changes)})
 

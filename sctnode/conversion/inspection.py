@@ -131,7 +131,8 @@ def _judge_contents(scan: Scan, policy: Policy, keep_image: bool) -> None:
             scan.add([Finding(Check.UNREADABLE, fault, advice, "unreadable", "readable")])
     sequence, evidence = scan.detection.sequence, scan.detection.evidence
     # A volume file has no header that could have told, and no anatomy has its own finding.
-    is_excused = sequence == "OTHER" and not (scan.frames and scan.detection.anatomical)
+    must_be_known = scan.frames or Check.SEQUENCE in policy.site.never_accepted
+    is_excused = sequence == "OTHER" and not (must_be_known and scan.detection.anatomical)
     if sequence not in policy.sequences and not is_excused:
         known = ", ".join(policy.sequences)
         fault = f"The sequence is {sequence} ({evidence})."

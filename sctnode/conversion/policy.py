@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sctnode.config.errors import one_line
-from sctnode.config.names import NEVER_ACCEPTED, Check
+from sctnode.config.names import Check
 from sctnode.config.settings import Rule, SiteSettings, Source
 from sctnode.dicom_io.stacks import Stack
 
@@ -37,12 +37,8 @@ class Policy:
                 accepted |= dict.fromkeys(sender.accept, f"Accepted for source {sender.ae_title}")
             for release in self.releases.get(source.fingerprint, ()):
                 accepted |= dict.fromkeys(release.checks, release.record)
-        return {check: by for check, by in accepted.items() if self.can_accept(check)}
-
-    def can_accept(self, check: str) -> bool:
-        # Look-up tables mean nothing in another contrast.
-        needs_t1 = check == Check.SEQUENCE and self.site.ct.method == "lookup"
-        return not (needs_t1 or check in NEVER_ACCEPTED)
+        never = self.site.never_accepted
+        return {check: by for check, by in accepted.items() if check not in never}
 
     def rule_for(self, stack: Stack, key: str) -> tuple[str, Rule] | None:
         """The first rule that matches and sets this key, with its name."""

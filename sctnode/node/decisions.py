@@ -4,13 +4,13 @@ import json
 from datetime import UTC, datetime
 
 from sctnode.config.errors import HeldError, SctError
-from sctnode.config.names import NEVER_ACCEPTED
+from sctnode.config.settings import SiteSettings
 from sctnode.node.jobs import reopen
 from sctnode.node.states import TRANSITIONS, State
 from sctnode.node.store import Store, audit, audited_hashes, get_job, move, update_job
 
 
-def release(store: Store, job_id: int, by: str, reason: str) -> str:
+def release(store: Store, job_id: int, by: str, reason: str, site: SiteSettings) -> str:
     """Accept what holds the job now, for the very images that it holds now."""
     with store.transaction() as db:
         job = get_job(db, job_id)
@@ -18,7 +18,7 @@ def release(store: Store, job_id: int, by: str, reason: str) -> str:
             raise SctError(f"job {job_id} is {job['state']}; only a held job can be released")
         if not (checks := json.loads(job["held_by"])):  # held under queue format 1
             raise SctError(f"job {job_id} has no findings on record; run `sctnode retry {job_id}`")
-        if never := sorted(NEVER_ACCEPTED.intersection(checks)):
+        if never := sorted(site.never_accepted.intersection(checks)):
             raise HeldError(f"{', '.join(never)} can never be accepted. {job['reason']}")
         at = datetime.now(UTC).isoformat(timespec="seconds")
         about = {"stack": job["chosen_stack"], **audited_hashes(db, job_id)}

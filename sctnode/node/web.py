@@ -15,7 +15,6 @@ import jinja2
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from sctnode.config.errors import SctError
-from sctnode.config.names import NEVER_ACCEPTED
 from sctnode.config.settings import Settings
 from sctnode.node import views
 from sctnode.node.converter import Converter
@@ -90,7 +89,7 @@ class Site:
             job = views.describe_job(self._store, int(match[1]))
         except (SctError, FileNotFoundError):
             return NOT_FOUND
-        can_release = job["held_by"] and not NEVER_ACCEPTED.intersection(job["held_by"])
+        can_release = job["held_by"] and self._settings.never_accepted.isdisjoint(job["held_by"])
         return self._page(
             "job.html", job=job, can_release=can_release, has_picture=picture.exists()
         )

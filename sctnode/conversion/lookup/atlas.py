@@ -18,6 +18,7 @@ LOWEST_MM, HIGHEST_MM = np.array([-104.0, -136.0, -144.0]), np.array([104.0, 128
 VOXEL_MM = 2.0
 SIZE = tuple(int(n) + 1 for n in (HIGHEST_MM - LOWEST_MM) / VOXEL_MM)
 HARD_PALATE_MM = -80.0
+BATCH = 4
 BONE_WEIGHT = 2  # an average blurs thin bone, which would then lose to the tissues beside it
 
 
@@ -48,10 +49,10 @@ class Region(IntEnum):
 def load_prior(blur_mm: float = 0) -> Tensor:
     """[tissue, z, y, x]"""
     levels = sitk.GetArrayFromImage(sitk.ReadImage(FOLDER / PRIOR_FILE))
-    prior = np.moveaxis(levels, -1, 0).astype(np.float32, order="C")
-    prior = ndimage.gaussian_filter(prior, blur_mm / VOXEL_MM, axes=(1, 2, 3))
-    prior[Tissue.BONE] *= BONE_WEIGHT
-    return torch.from_numpy(prior / prior.sum(axis=0))
+    prior = ndimage.gaussian_filter(levels.astype(np.float32), blur_mm / VOXEL_MM, axes=(0, 1, 2))
+    prior[..., Tissue.BONE] *= BONE_WEIGHT
+    # A voxel's tissues stay side by side in memory, as they are sampled together.
+    return torch.from_numpy(prior / prior.sum(axis=-1, keepdims=True)).movedim(-1, 0)
 
 
 @cache
@@ -64,5 +65,8 @@ def load_regions() -> Tensor:
 def sample(field: Tensor, atlas_mm: Tensor, mode: str = "bilinear") -> Tensor:
     """A [value, z, y, x] field that spans the atlas, at [point, (x, y, z)], as [value, point]."""
     lowest, highest = atlas_mm.new_tensor(LOWEST_MM), atlas_mm.new_tensor(HIGHEST_MM)
-    places = ((atlas_mm - lowest) * (2 / (highest - lowest)) - 1)[None, None, None]
-    return functional.grid_sample(field[None], places, mode, "border", True)[0, :, 0, 0]
+    places = (atlas_mm - lowest) * (2 / (highest - lowest)) - 1
+    # torch gives a core to each member of a batch, so the points go in as several.
+    places = functional.pad(places, (0, 0, 0, -len(places) % BATCH)).view(BATCH, 1, 1, -1, 3)
+    values = functional.grid_sample(field.expand(BATCH, *field.shape), places, mode, "border", True)
+    return values.transpose(0, 1).flatten(1)[:, : len(atlas_mm)]

@@ -4,8 +4,10 @@ import itertools
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from scipy import ndimage
+from torch.nn import functional
 
 from sctnode.conversion.lookup.atlas import Region, Tissue
 from sctnode.conversion.lookup.segmentation import Segmentation
@@ -43,6 +45,14 @@ def look_up(tables: NDArray[Any], head: Segmentation) -> NDArray[np.float32]:
 
 
 def smooth(hu: NDArray[np.float32], keep: NDArray[np.bool_]) -> NDArray[np.float32]:
+    """Several times as fast as scipy's filter, in parts that fit the processor's cache."""
+    result, kept = torch.tensor(hu), torch.from_numpy(keep)
     for _ in range(SMOOTHINGS):
-        hu = np.where(keep, hu, ndimage.correlate(hu, KERNEL, mode="nearest"))
-    return hu
+        before = functional.pad(result[None], (1,) * 6, "replicate")[0]
+        cubes = before.unfold(0, 3, 1).unfold(1, 3, 1).unfold(2, 3, 1)
+        for part, cube, stays in zip(result.split(4), cubes.split(4), kept.split(4), strict=True):
+            mean = torch.zeros_like(part)
+            for place, weight in np.ndenumerate(KERNEL):
+                mean.add_(cube[..., *place], alpha=weight)
+            torch.where(stays, part, mean, out=part)
+    return result.numpy()
