@@ -74,10 +74,13 @@ def agreement(heads):
         same = person[first] == person[second]
         if same or first.upper()[-2:] == second.upper()[-2:] == "T1":
             found = measure_agreement(results[first], results[second], PIPELINE.curve)
-            measured[same].append((*found, next(check_agreement(found, "")).effect == "hold"))
+            is_held = next(check_agreement(found, "")).effect == "hold"
+            measured[same].append((found.difference_hu, found.bone_dice, found.depth_mm, is_held))
     for same, rows in measured.items():
         rows = np.array(rows)
-        print(f"{'One person' if same else 'Two people'}: {rows[:, 3].sum()} of {len(rows)} held")
+        print(
+            f"{'One person' if same else 'Two people'}: {rows[:, 3].sum():.0f} of {len(rows)} held"
+        )
         print(f"  HU, Dice, mm: {rows.min(axis=0)[:3].round(2)} to {rows.max(axis=0)[:3].round(2)}")
 
 
