@@ -18,6 +18,7 @@ from sctnode.config.errors import SctError, SettingsError, one_line
 from sctnode.node.states import State
 
 if TYPE_CHECKING:
+    from sctnode.config.settings import Settings
     from sctnode.node.store import Store
 
 commands = typer.Typer()
@@ -85,7 +86,7 @@ def jobs(
     """List the queue, or show one job with all its scans."""
     from sctnode.node import views
 
-    with _queue(config) as store:
+    with _queue(config) as (store, _):
         found = [views.describe_job(store, job)] if job else views.list_jobs(store, state or State)
     if as_json:
         print(json.dumps(found[0] if job else found, indent=2))
@@ -101,13 +102,12 @@ def release(
     config: Config = DEFAULT_CONFIG,
 ) -> None:
     """Accept what holds a job, and have its CT sent."""
-    from sctnode.config.loading import load_settings
     from sctnode.node import decisions
 
     if not (reason := short(reason)):
         raise SettingsError("--reason is empty; say why the findings are acceptable")
-    with _queue(config) as store:
-        print(one_line(decisions.release(store, job, person(by), reason, load_settings(config))))
+    with _queue(config) as (store, settings):
+        print(one_line(decisions.release(store, job, person(by), reason, settings)))
 
 
 @commands.command()
@@ -120,7 +120,7 @@ def reject(
     """Close a held, failed, ignored or unsent job without a CT."""
     from sctnode.node import decisions
 
-    with _queue(config) as store:
+    with _queue(config) as (store, _):
         print(decisions.reject(store, job, person(by), short(reason)))
 
 
@@ -129,7 +129,7 @@ def retry(job: Job, by: By = "", config: Config = DEFAULT_CONFIG) -> None:
     """Judge a job again, or send its CT again."""
     from sctnode.node import decisions
 
-    with _queue(config) as store:
+    with _queue(config) as (store, _):
         print(decisions.retry(store, job, person(by)))
 
 
@@ -138,19 +138,20 @@ def audit(job: AnyJob = None, config: Config = DEFAULT_CONFIG) -> None:
     """Print the audit trail, one JSON object a line."""
     from sctnode.node.views import audit_trail
 
-    with _queue(config) as store:
+    with _queue(config) as (store, _):
         sys.stdout.writelines(f"{json.dumps(entry)}\n" for entry in audit_trail(store, job))
 
 
 @contextmanager
-def _queue(config: Path) -> Iterator["Store"]:
+def _queue(config: Path) -> Iterator[tuple["Store", "Settings"]]:
     import sqlite3
 
     from sctnode.config.loading import load_settings
     from sctnode.node.store import Store
 
-    with closing(Store(load_settings(config).node.data_dir, create=False)) as store:
+    settings = load_settings(config)
+    with closing(Store(settings.node.data_dir, create=False)) as store:
         try:
-            yield store
+            yield store, settings
         except sqlite3.Error as error:
             raise SctError(f"cannot use the queue in {store.data_dir}: {error}") from error

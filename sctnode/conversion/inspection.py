@@ -130,8 +130,9 @@ def _judge_contents(scan: Scan, policy: Policy, keep_image: bool) -> None:
             fault, advice = f"Cannot read the scan: {error}.", "Export it again."
             scan.add([Finding(Check.UNREADABLE, fault, advice, "unreadable", "readable")])
     sequence, evidence = scan.detection.sequence, scan.detection.evidence
-    # A volume file has no header that could have told, and no anatomy has its own finding.
-    must_be_known = scan.frames or Check.SEQUENCE in policy.site.never_accepted
+    # A volume file has no header that could have told, but look-up tables need to know.
+    must_be_known = scan.frames or policy.site.ct.method == "lookup"
+    # What is no anatomy has its own finding.
     is_excused = sequence == "OTHER" and not (must_be_known and scan.detection.anatomical)
     if sequence not in policy.sequences and not is_excused:
         known = ", ".join(policy.sequences)
