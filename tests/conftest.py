@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from clinic import Clinic, shrunk
-from sctnode.dicom_io.processes import reuse_freed_memory
+from sctnode.dicom_io.memory import reuse_freed_memory
 from sctnode.training.simulation.demo_head import simulated_head, write_mr_series
 from support import sctnode
 

@@ -68,15 +68,13 @@ def convert(
     output.require_unused(target)
     if uncertainty:
         output.require_new_volume(uncertainty, other_than=target)
-    with output.progress("Converting"):
+    with output.heavy_work("Converting", needs_mb=700):
         from sctnode.conversion.pipeline import Pipeline
-        from sctnode.dicom_io.processes import reuse_freed_memory
         from sctnode.dicom_io.volumes import is_volume_file
 
         if companion and is_volume_file(target):
             raise SettingsError("--companion needs a folder for DICOM as OUTPUT")
         pipeline = Pipeline(site)
-        reuse_freed_memory()
         _import_torch_meanwhile()
         policy = replace(pipeline.policy, accept=accept or ())
         outcome = pipeline.convert([source], policy, t2_path=t2)
@@ -143,7 +141,7 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """List each stack with its sequence, verdict and findings."""
-    with output.progress("Inspecting"):
+    with output.heavy_work("Inspecting", needs_mb=250):
         from sctnode.conversion.pipeline import Pipeline
         from sctnode.conversion.selection import inspection
 

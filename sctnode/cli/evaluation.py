@@ -243,7 +243,7 @@ def commission(
     )
     site = with_curve(site, calibration)
     from sctnode.comparison.recalculation import can_recalculate
-    from sctnode.dicom_io.processes import reuse_freed_memory
+    from sctnode.dicom_io.memory import reuse_freed_memory
     from sctnode.dicom_io.staging import staged
     from sctnode.evaluation.commissioning import Commissioning, Options
     from sctnode.evaluation.reports import write_commissioning

@@ -32,6 +32,16 @@ def progress(activity: str) -> AbstractContextManager[object]:
     return Console(stderr=True).status(activity)
 
 
+@contextmanager
+def heavy_work(activity: str, needs_mb: int) -> Iterator[None]:
+    """Show progress, and get the memory ready for work on volumes."""
+    with progress(activity):
+        from sctnode.dicom_io.memory import reuse_freed_memory
+
+        reuse_freed_memory(fetch_ahead_mb=needs_mb)
+        yield
+
+
 def track(items: Sequence[Item], activity: str) -> Iterator[Item]:
     """Yield the items, with a progress bar on a terminal, or a line now and then in a log file."""
     if sys.stderr.isatty():

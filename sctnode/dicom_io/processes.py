@@ -1,12 +1,11 @@
-"""Work in child processes: to use every core, and to outlive a decoder that crashes."""
+"""Work in threads and child processes: to use every core, and to outlive a crashing decoder."""
 
-import ctypes
 import faulthandler
 import multiprocessing
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import chain
 from typing import TypeVar
@@ -15,7 +14,21 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 WORKERS = min(len(os.sched_getaffinity(0)), 8)
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # These are from glibc's malloc.h.
+
+
+def in_threads(
+    function: Callable[[Item], Result], items: Sequence[Item], most: int = WORKERS
+) -> list[Result]:
+    """Work like `map` on every core. That pays where numpy, scipy or ITK do most of the work."""
+    if len(items) == 1:
+        return [function(items[0])]
+    with ThreadPoolExecutor(min(most, WORKERS)) as pool:
+        return list(pool.map(function, items))
+
+
+def at_once(*actions: Callable[[], Result]) -> list[Result]:
+    """Run the actions in threads, and return their results in order."""
+    return in_threads(lambda action: action(), actions)
 
 
 def in_processes(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
@@ -49,21 +62,6 @@ def end_with_parent() -> None:
             os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
-
-
-def reuse_freed_memory() -> None:
-    """Have the C library keep the memory of each volume that is freed, and use it for the next.
-
-    Fresh pages from the system would take an eighth of a conversion's time.
-    """
-    c_library = ctypes.CDLL(None)
-    c_library.mallopt(_M_MMAP_MAX, 0)
-    c_library.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-    c_library.mallopt(_M_ARENA_MAX, 1)
-
-
-def give_back_freed_memory() -> None:
-    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _start_child() -> None:

@@ -21,19 +21,28 @@ def image_like(voxels: NDArray[Any], reference: sitk.Image) -> sitk.Image:
 
 def in_patient_order(image: sitk.Image) -> sitk.Image:
     """Reorder the axes to those nearest to LPS. The voxels are copied only if that is needed."""
-    orient = sitk.DICOMOrientImageFilter()
+    voxels, place = voxels_in_patient_order(image)
+    return image if place is image else image_like(voxels, place)
+
+
+def voxels_in_patient_order(image: sitk.Image) -> tuple[NDArray[Any], sitk.Image]:
+    """Return the voxels with their axes nearest to LPS, and an image that has their geometry."""
+    orient, voxels = sitk.DICOMOrientImageFilter(), sitk.GetArrayViewFromImage(image)
     if orient.GetOrientationFromDirectionCosines(image.GetDirection()) == "LPS":
-        return image
+        return voxels, image
     # The filter finds the order from one voxel, because numpy moves the others much faster.
     one_voxel = orient.Execute(image[:1, :1, :1])
     order, flipped = np.array(orient.GetPermuteOrder()), np.array(orient.GetFlipAxes())
-    voxels = sitk.GetArrayViewFromImage(image).transpose(2 - order[::-1])
-    ordered = sitk.GetImageFromArray(np.flip(voxels, tuple(2 - np.flatnonzero(flipped))).copy())
-    ordered.SetSpacing(one_voxel.GetSpacing())
-    ordered.SetDirection(one_voxel.GetDirection())
-    first_index = np.where(flipped, 1 - np.array(ordered.GetSize()), 0)
-    ordered.SetOrigin((image.GetOrigin() + first_index @ _steps_mm(ordered)).tolist())
-    return ordered
+    voxels = np.flip(voxels.transpose(2 - order[::-1]), tuple(2 - np.flatnonzero(flipped)))
+    ordered = np.empty(voxels.shape, voxels.dtype)
+    for target, source in zip(ordered, voxels, strict=True):
+        target[:] = source.copy(order="K")  # The copy fits the cache, where turning it is cheap.
+    place = sitk.Image(ordered.shape[::-1], sitk.sitkUInt8)
+    place.SetSpacing(one_voxel.GetSpacing())
+    place.SetDirection(one_voxel.GetDirection())
+    first_index = np.where(flipped, 1 - np.array(place.GetSize()), 0)
+    place.SetOrigin((image.GetOrigin() + first_index @ _steps_mm(place)).tolist())
+    return ordered, place
 
 
 def extent_mm(image: sitk.Image) -> NDArray[np.float64]:

@@ -3,13 +3,12 @@
 import numpy as np
 import SimpleITK as sitk
 from numpy.typing import NDArray
-from scipy import ndimage
 
 from sctnode.config.errors import SctError
 from sctnode.dicom_io.volumes import require_sane_size
 from sctnode.imaging import grid
 from sctnode.imaging.intensity import POOL_MM, normalise
-from sctnode.imaging.masks import largest_parts
+from sctnode.imaging.masks import dilate, erode, largest_parts
 
 SLAB_BELOW_MM = 40  # A thinner volume has too little context across its slices.
 
@@ -17,8 +16,9 @@ SLAB_BELOW_MM = 40  # A thinner volume has too little context across its slices.
 def standard_image(mr: sitk.Image) -> sitk.Image:
     """The MR with normalised intensity, no finer than needed, its axes nearest to LPS."""
     require_sane_size(mr.GetSize(), mr.GetSpacing(), mr.GetNumberOfComponentsPerPixel())
-    mr = grid.in_patient_order(grid.bin_voxels(mr, up_to_mm=1.1))
-    return grid.image_like(normalise(sitk.GetArrayViewFromImage(mr)), mr)
+    mr = grid.bin_voxels(mr, up_to_mm=1.1)
+    voxels, place = grid.voxels_in_patient_order(mr)
+    return grid.image_like(normalise(voxels), place)
 
 
 def head_points_mm(image: sitk.Image, above: float) -> NDArray[np.float64]:
@@ -38,6 +38,6 @@ def slab_axis(mr: sitk.Image) -> int | None:
 
 def has_data(mr: sitk.Image, target: sitk.Image) -> NDArray[np.bool_]:
     """Where the MR has data on the target's grid, less the dim slices next to blank ones."""
-    near_signal = ndimage.maximum_filter(sitk.GetArrayViewFromImage(mr) != 0, (1, 25, 25))
+    near_signal = dilate(sitk.GetArrayViewFromImage(mr) != 0, (0, 12, 12))
     scanned = grid.resample_mask(grid.image_like(near_signal.view(np.uint8), mr), target)
-    return np.asarray(ndimage.minimum_filter1d(sitk.GetArrayViewFromImage(scanned) > 0, 7, axis=0))
+    return erode(sitk.GetArrayViewFromImage(scanned) > 0, (3, 0, 0))

@@ -5,12 +5,11 @@ from functools import cached_property
 import numpy as np
 import SimpleITK as sitk
 from numpy.typing import NDArray
-from scipy import ndimage
 
 from sctnode.imaging import grid
 from sctnode.imaging.head import head_points_mm, standard_image
 from sctnode.imaging.intensity import SIGNAL_THRESHOLD, TISSUE_THRESHOLD
-from sctnode.imaging.masks import largest_parts
+from sctnode.imaging.masks import dilate, erode, largest_parts
 from sctnode.imaging.places import Landmarks, Place
 from sctnode.imaging.rays import mean_above_face_mm
 
@@ -76,8 +75,7 @@ class HeadView(Landmarks):
     @cached_property
     def solid(self) -> NDArray[np.bool_]:
         """The head with its skull filled in, and without ears, markers and other thin parts."""
-        closed = ndimage.minimum_filter(ndimage.maximum_filter(self.tissue, 7), 13)
-        return np.asarray(ndimage.maximum_filter(closed, 7))
+        return dilate(erode(dilate(self.tissue, 3), 6), 3)
 
     @cached_property
     def lost_at_top_mm(self) -> float:

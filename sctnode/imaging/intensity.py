@@ -18,19 +18,19 @@ _SAMPLES = 500_000
 def normalise(mr: NDArray[np.generic]) -> NDArray[np.float32]:
     """Scale so that air is near 0 and tissue averages 1, however much air is in view."""
     # Resampling tools pad with NaN where they had no data.
-    values = mr.astype(np.float32)
-    finite = np.isfinite(values)
+    finite = np.isfinite(mr)
     all_finite = finite.all()
-    sample = values.ravel() if all_finite else values[finite]
-    sample = sample[:: sample.size // _SAMPLES | 1]
-    darkest, brightest = np.percentile(sample, [1, 99.9]) if sample.size else (0, 0)
+    usable = mr.ravel() if all_finite else mr[finite]
+    sample = np.sort(usable[:: usable.size // _SAMPLES | 1].astype(np.float32))
+    darkest, brightest = np.percentile(sample, [1, 99.9]).tolist() if sample.size else (0, 0)
     if brightest <= darkest:
         raise SctError("the MR is blank: its voxels have one value")
     sample = np.minimum(sample, brightest) - darkest
-    tissue_mean = sample[sample > 0.1 * (brightest - darkest)].mean()
-    for _ in range(5):
-        tissue_mean = sample[sample > TISSUE_THRESHOLD * tissue_mean].mean()
-    values -= darkest
+    threshold = 0.1 * (brightest - darkest)
+    for _ in range(6):
+        tissue_mean = sample[sample.searchsorted(np.float32(threshold), "right") :].mean()
+        threshold = TISSUE_THRESHOLD * tissue_mean
+    values: NDArray[np.float32] = np.subtract(mr, darkest, dtype=np.float32)
     values /= tissue_mean
     if not all_finite:
         values[~finite] = 0

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import SimpleITK as sitk
 from numpy.typing import NDArray
-from scipy import ndimage
 
 from sctnode.imaging import grid
 from sctnode.imaging.head import head_points_mm, slab_axis
 from sctnode.imaging.intensity import SIGNAL_THRESHOLD
-from sctnode.imaging.masks import dilate
+from sctnode.imaging.masks import dilate, erode
 
 CROP_MARGIN_MM = 8
 BLANK_WIDTH_MM = 14  # No bone is so wide, so one that has no signal at all is not taken for blank.
@@ -41,10 +40,9 @@ def blank_voxels(mr: sitk.Image, fine: sitk.Image) -> NDArray[np.bool_]:
     has_signal = sitk.GetArrayViewFromImage(fine) != 0
     # The search runs at half the resolution, where it takes an eighth of the time.
     near_signal = dilate(has_signal)
-    width = [round(BLANK_WIDTH_MM / (2 * mm)) | 1 for mm in fine.GetSpacing()[::-1]]
-    centres = ndimage.minimum_filter(~near_signal[::2, ::2, ::2], width, mode="nearest")
-    wide = dilate(ndimage.maximum_filter(centres, width))
-    blank = wide.repeat(2, 0).repeat(2, 1).repeat(2, 2)[*map(slice, has_signal.shape)]
+    half = np.array([round(BLANK_WIDTH_MM / (2 * mm)) // 2 for mm in fine.GetSpacing()[::-1]])
+    wide = dilate(erode(~near_signal[::2, ::2, ::2], half), half + 1)
+    blank = wide.repeat(2, 2).repeat(2, 1).repeat(2, 0)[*map(slice, has_signal.shape)]
 
     scanned = sitk.GetArrayViewFromImage(mr) != 0
     for others in (1, 2), (0, 2), (0, 1):

@@ -8,6 +8,7 @@ from scipy import ndimage
 from sctnode.config.errors import SctError
 from sctnode.imaging import grid
 from sctnode.imaging.intensity import SKIN_HU
+from sctnode.imaging.masks import dilate, erode, largest_parts
 
 THINNEST_MM = 5  # An immobilisation mask and the shell of a couch are thinner than this.
 SMALLEST_PART = 0.25  # This is a share of the largest part.
@@ -27,14 +28,12 @@ def patient_mask(ct: sitk.Image) -> sitk.Image:
 
 def envelope(tissue: NDArray[np.bool_], spacing_mm: ArrayLike) -> NDArray[np.bool_]:
     """Shrink the tissue until devices vanish, and grow its large parts back a voxel further."""
-    size = (THINNEST_MM // np.broadcast_to(spacing_mm, tissue.ndim)).astype(int) | 1
-    thick = ndimage.minimum_filter(tissue, size)
+    half = (THINNEST_MM // np.broadcast_to(spacing_mm, tissue.ndim)).astype(int) // 2
+    thick = erode(tissue, half)
     # In a single slice, parts of the patient such as the tongue can lie apart from the rest.
     if tissue.squeeze().ndim == 3:
-        parts, _ = ndimage.label(thick)
-        sizes = np.bincount(parts[thick], minlength=1)
-        thick = (sizes > SMALLEST_PART * sizes.max())[parts]
-    return fill_cavities(ndimage.maximum_filter(thick, size + 2))
+        thick = largest_parts(thick, SMALLEST_PART)
+    return fill_cavities(dilate(thick, half + 1))
 
 
 def fill_cavities(body: NDArray[np.bool_]) -> NDArray[np.bool_]:

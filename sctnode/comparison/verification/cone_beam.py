@@ -37,7 +37,7 @@ def air_and_tissue_levels(values: NDArray[np.float32]) -> tuple[float, float]:
 def brain_values(ct: sitk.Image, centre_mm: NDArray[np.float64]) -> NDArray[np.float32]:
     """Sample the brain above this point, without its noise."""
     coarse = grid.bin_voxels(ct, 2 * SHADING_VOXEL_MM)
-    hu = rays.cast_rays(coarse, centre_mm, AIR_HU)[rays.THROUGH_VAULT, :BRAIN_RADIUS_MM]
+    hu = rays.cast_vault_rays(coarse, centre_mm, AIR_HU)[:, :BRAIN_RADIUS_MM]
     middle = np.percentile(hu, 50, method="nearest")
     return np.asarray(hu[np.abs(hu - middle) < 2 * SOFT_WITHIN_HU])  # Bone and air are no brain.
 

@@ -13,7 +13,7 @@ from sctnode.conversion.findings import Finding, Limit, Verdict
 from sctnode.imaging import grid
 from sctnode.imaging.head_view import HeadView
 from sctnode.imaging.intensity import POOL_MM, TISSUE_THRESHOLD
-from sctnode.imaging.rays import OFFSETS_MM, THROUGH_VAULT, brightest_from_outside, cast_rays
+from sctnode.imaging.rays import OFFSETS_MM, THROUGH_VAULT, brightest_from_outside, cast_vault_rays
 
 REACH = Limit(
     Check.COVERAGE,
@@ -180,7 +180,7 @@ def _reach_mm(head: HeadView) -> float:
 
 def _points_cut_by_padding(head: HeadView) -> NDArray[np.float64]:
     """The largest plane along which tissue steps straight to zero. Masked air is curved."""
-    rays = cast_rays(head.mr, head.centre_mm, air=-1, order=0)[THROUGH_VAULT]
+    rays = cast_vault_rays(head.mr, head.centre_mm, air=-1, order=0)
     blank_from_here = brightest_from_outside(rays) == 0
     step = (rays[:, :-1] > TISSUE_THRESHOLD) & blank_from_here[:, 1:]
     points = OFFSETS_MM[THROUGH_VAULT, :-1][step]

@@ -103,8 +103,8 @@ def _gradients(image: sitk.Image) -> NDArray[np.float32]:
 
 def _alignment(first: NDArray[np.float32], second: NDArray[np.float32]) -> float:
     """The mean squared cosine between two fields of gradients, in which weak edges count less."""
-    pair = np.stack([first[:, _CORTEX], second[:, _CORTEX]])
-    pair = pair[..., np.isfinite(pair).all(axis=(0, 1))]
+    pair = np.stack([each.reshape(3, -1).compress(_CORTEX.ravel(), 1) for each in (first, second)])
+    pair = pair.compress(np.isfinite(pair).all(axis=(0, 1)), axis=-1)
     lengths = np.linalg.norm(pair, axis=1) + 1e-9
     cosines = (pair[0] * pair[1]).sum(axis=0) / lengths.prod(axis=0)
     weights = np.minimum(lengths, np.percentile(lengths, 60, axis=1, keepdims=True)).prod(axis=0)

@@ -58,7 +58,7 @@ def check_blank_slices(stored: sitk.Image, head: HeadView) -> Iterator[Finding]:
     bright = voxels > np.nanmean(voxels[::2, ::2, ::2])
     for axis in range(3):
         others = tuple({0, 1, 2} - {axis})
-        areas = bright.sum(axis=others)
+        areas = bright.sum(axis=others, dtype=np.int32)
         head_on_both_sides = _lower_of_peaks(areas) > 0.05 * areas.max()
         suspects = np.flatnonzero(
             head_on_both_sides & np.isin(areas, (0, bright.size // len(areas)))

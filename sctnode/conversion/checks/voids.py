@@ -61,7 +61,7 @@ def _balls_without_signal(
     radii_mm = distance_mm((head.tissue | np.isnan(head.box))[searched])
     # Out in the open air, little of the neighbourhood is head.
     hemmed_in = ndimage.uniform_filter(head.solid[::2, ::2, ::2].astype(np.float32), 25) > 0.2
-    dark = ((radii_mm > 4) & (radii_mm < LARGEST_MM))[::2, ::2, ::2]
+    dark = ((radii_mm > IN_CRANIUM.most) & (radii_mm < LARGEST_MM))[::2, ::2, ::2]
     centres = np.argwhere(dark & hemmed_in[: len(dark)]) * 2
     radii_mm = radii_mm[*centres.T]
     enclosed = _enclosed_share(head.solid, centres, radii_mm) >= 0.5
@@ -78,10 +78,12 @@ def _enclosed_share(
     body: NDArray[np.bool_], centres: NDArray[np.intp], radii_mm: NDArray[np.float32]
 ) -> NDArray[np.float64]:
     """In how many directions each ball meets the body. A void can bite into the skin."""
-    directions = DIRECTIONS[::50].astype(np.float32)
-    met = np.zeros((len(centres), len(directions)), bool)
-    for stretch in 1.2, 1.6, 2.0:
-        reach = (stretch * radii_mm + 4) / BOX_MM
-        points = np.rint(centres[:, None] + reach[:, None, None] * directions).astype(int)
-        met |= body.take(np.ravel_multi_index(tuple(points.T), body.shape, mode="clip")).T
-    return np.asarray(met.mean(axis=1))
+    # Many balls have the same radius, and so the same steps to the voxels around them.
+    radii_mm, radius_of_ball = np.unique(radii_mm, return_inverse=True)
+    reach = (np.outer(radii_mm, (1.2, 1.6, 2.0)) + 4) / BOX_MM
+    steps = np.rint(reach[..., None, None] * DIRECTIONS[::50]).astype(int)
+    margin = np.abs(steps).max(initial=0)
+    padded = np.ascontiguousarray(np.pad(body, margin, "edge"))
+    flat_centres, flat_steps = (centres + margin) @ padded.strides, steps @ padded.strides
+    met = padded.ravel()[flat_centres[:, None, None] + flat_steps[radius_of_ball]]
+    return np.asarray(met.any(axis=1).mean(axis=1))

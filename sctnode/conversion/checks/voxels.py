@@ -22,7 +22,7 @@ from sctnode.imaging.head_view import (
     HeadView,
     between,
 )
-from sctnode.imaging.rays import RADII_MM, THROUGH_VAULT, brightest_from_outside, cast_rays
+from sctnode.imaging.rays import RADII_MM, brightest_from_outside, cast_vault_rays
 
 SKULL_DEPTH_MM = 25
 SPACING = replace(THICKNESS, observation="Voxels are {} mm apart")
@@ -83,7 +83,7 @@ def _check_is_head(head: HeadView) -> Iterator[Finding]:
 
 def _layered_percent(head: HeadView) -> float:
     """How much of the vault has a dark layer under its surface, as bone is in every sequence."""
-    rays = cast_rays(head.mr, head.centre_mm, air=0)[THROUGH_VAULT]
+    rays = cast_vault_rays(head.mr, head.centre_mm, air=0)
     brightest_inside = np.maximum.accumulate(rays, axis=1)
     brightest_outside = brightest_from_outside(rays)
     surface_mm = np.count_nonzero(brightest_outside > head.threshold, axis=1)[:, None]

@@ -6,6 +6,7 @@ preparation of training data all take their scans from it.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Self
 
 from sctnode.config.names import PATIENT_CHECKS, T1_SEQUENCES, Check
@@ -14,6 +15,7 @@ from sctnode.conversion.findings import Finding, Verdict
 from sctnode.conversion.policy import Policy
 from sctnode.conversion.selection.ranking import MUCH_COARSER, Ranking, useful_voxel_mm3
 from sctnode.conversion.selection.scan import JudgedScan, Scan
+from sctnode.dicom_io.processes import in_threads
 from sctnode.dicom_io.reading.stacks import Stack
 
 TAKEN_AS_T2 = "Taken as the T2 of the look-up method."
@@ -209,6 +211,10 @@ def _why_chosen(best: JudgedScan, others: list[JudgedScan], ranking: Ranking) ->
 
 def _compare_heads(best: JudgedScan, study: list[JudgedScan]) -> Iterator[Finding]:
     """The next patient may have been scanned while this exam was still open."""
-    for other in study:
-        if other is not best and best.thumbnail and other.thumbnail:
-            yield from check_same_head(best.thumbnail, other.thumbnail, other.name)
+
+    def compare(other: JudgedScan) -> list[Finding]:
+        if other is best or not (best.thumbnail and other.thumbnail):
+            return []
+        return list(check_same_head(best.thumbnail, other.thumbnail, other.name))
+
+    return chain(*in_threads(compare, study))

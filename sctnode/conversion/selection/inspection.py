@@ -1,8 +1,8 @@
 """From files to scans: sorting them into stacks, naming their sequences and running the checks."""
 
 from collections.abc import Collection, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 from pydicom.uid import UID
@@ -20,12 +20,13 @@ from sctnode.conversion.selection.decision import decide
 from sctnode.conversion.selection.pixel_sequence import settle_by_pixels
 from sctnode.conversion.selection.scan import JudgedScan, Scan
 from sctnode.conversion.selection.sequence import Detection
-from sctnode.dicom_io.processes import WORKERS
+from sctnode.dicom_io.processes import in_threads
 from sctnode.dicom_io.reading.frames import MR_IMAGE_CLASSES, read_headers
 from sctnode.dicom_io.reading.stacks import Stack, group_by, sort_into_stacks
 from sctnode.dicom_io.volumes import is_volume_file
 from sctnode.imaging.head_view import HeadView
 
+SCANS_AT_ONCE = 4  # Each takes some hundred megabytes.
 NOTHING_TO_DO = "Nothing needs to be done."
 EXPORT_AGAIN = "Export it again."
 # After these findings, the voxels show no brain that could be compared or have a contrast.
@@ -97,9 +98,8 @@ def examine_stacks(stacks: Iterable[Stack], policy: Policy) -> list[list[Scan]]:
     def with_voxels(scan: Scan) -> Scan:
         return _examine_voxels(scan, policy, scan in kept) if scan in needed else scan
 
-    with ThreadPoolExecutor(min(WORKERS, 4)) as pool:
-        pending = [pool.map(with_voxels, study) for study in studies]
-        return [list(study) for study in pending]
+    examined = iter(in_threads(with_voxels, [*chain(*studies)], SCANS_AT_ONCE))
+    return [[next(examined) for _ in study] for study in studies]
 
 
 def examine_volume(path: Path) -> Scan:

@@ -53,6 +53,14 @@ READ_KEYWORDS = frozenset(
     {*_NAMES.values(), *(name for name, _ in _PRIVATE.values()), "TransferSyntaxUID"}
 )
 _PRIVATE_GROUPS = {group for _, group, _ in _PRIVATE}
+_PRIVATE_BLOCKS = range(0x10, 0x30)
+READ_TAGS = [
+    *_NAMES,
+    *(group << 16 | block for group in _PRIVATE_GROUPS for block in _PRIVATE_BLOCKS),
+    *(group << 16 | block << 8 | last for _, group, last in _PRIVATE for block in _PRIVATE_BLOCKS),
+    int(Tag("SharedFunctionalGroupsSequence")),
+    int(Tag("PerFrameFunctionalGroupsSequence")),
+]
 add_private_dict_entry("SIEMENS MR SDI 02", 0x002110FE, "SQ", "Frame Information")
 # Only these functional groups describe the frame itself; others describe images it refers to.
 _FUNCTIONAL_GROUPS = """
@@ -80,7 +88,7 @@ def read_attributes(dataset: Dataset, private_only: bool = False) -> Attributes:
 
     found = {} if private_only else {n: text(tag) for tag, n in _NAMES.items() if tag in elements}
     for group in _PRIVATE_GROUPS:
-        for block in range(0x10, 0x30):
+        for block in _PRIVATE_BLOCKS:
             creator_tag = group << 16 | block
             if creator_tag not in elements:
                 continue

@@ -14,6 +14,7 @@ from pydicom.filereader import read_dataset, read_preamble
 from sctnode.config.errors import SctError
 
 MAX_INFLATED_BYTES = 2**30
+_READ_WHOLE_BELOW_BYTES = 2**20
 _LAST_BEFORE_PIXELS = 0x7FE00007
 # Old archives hold bare data sets, with no preamble. These start with group 2 or 8.
 _BARE_LITTLE_ENDIAN, _BARE_BIG_ENDIAN = (b"\x02\x00", b"\x08\x00"), b"\x00\x08"
@@ -50,6 +51,8 @@ def list_files(root: Path) -> Iterator[Path]:
 @contextmanager
 def open_data_set(source: Path | bytes) -> Iterator[tuple[BinaryIO, Dataset]]:
     """A stream at the data set's first element, and the file meta information before it."""
+    if isinstance(source, Path) and source.stat().st_size < _READ_WHOLE_BELOW_BYTES:
+        source = source.read_bytes()  # In a file, pydicom makes a system call for each element.
     with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
         start = file.read(2)
         file.seek(0)
@@ -85,7 +88,10 @@ def reading_object(path: Path, sop_class: uid.UID) -> Iterator[Dataset]:
         raise SctError(f"{path.name} is no complete {sop_class.name}: {error!s:.200}") from error
 
 
-def read_header(source: Path | bytes, last_tag: int = _LAST_BEFORE_PIXELS) -> Header:
+def read_header(
+    source: Path | bytes, last_tag: int = _LAST_BEFORE_PIXELS, only: list[int] | None = None
+) -> Header:
+    """Read the elements up to `last_tag`. It is faster if `only` lists the tags that are needed."""
     with open_data_set(source) as (stream, meta):
         syntax = meta.TransferSyntaxUID
         dataset = read_dataset(
@@ -93,6 +99,7 @@ def read_header(source: Path | bytes, last_tag: int = _LAST_BEFORE_PIXELS) -> He
             is_implicit_VR=syntax == uid.ImplicitVRLittleEndian,
             is_little_endian=syntax != uid.ExplicitVRBigEndian,
             stop_when=lambda tag, *_: int(tag) > last_tag,
+            specific_tags=only,
         )
         if syntax in _PLAIN:  # pydicom goes by what it finds, and not by what the file claims.
             syntax = _PLAIN[bool(dataset.original_encoding[0])]

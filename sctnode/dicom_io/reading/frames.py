@@ -13,6 +13,7 @@ from sctnode.config.errors import SctError
 from sctnode.dicom_io.processes import in_processes
 from sctnode.dicom_io.reading.attributes import (
     READ_KEYWORDS,
+    READ_TAGS,
     Attributes,
     read_attributes,
     read_functional_groups,
@@ -96,7 +97,7 @@ def _try_frames(path: Path) -> list[Frame] | None:
 
 
 def _frames(path: Path) -> list[Frame]:
-    dataset, transfer_syntax, pixel_offset = read_header(path)
+    dataset, transfer_syntax, pixel_offset = read_header(path, only=READ_TAGS)
     common = read_attributes(dataset) | {"TransferSyntaxUID": (str(transfer_syntax),)}
     whole = Frame(path, 0, common, pixel_offset)
     (sop_class,) = whole.values("SOPClassUID")

@@ -15,10 +15,11 @@ from pydicom.dataelem import DataElement
 from pydicom.uid import UID
 from pydicom.valuerep import format_number_as_ds
 
+from sctnode.dicom_io.processes import in_threads
 from sctnode.dicom_io.writing.encoding import FileStart, encode, joined
 
 
-def derived_uid(*content: bytes | str) -> UID:
+def derived_uid(*content: bytes | memoryview | str) -> UID:
     """Make a UUID-based UID (PS3.5 B.2) that is the same for the same content, and for no other."""
     digest = hashlib.sha256()
     for part in content:
@@ -57,7 +58,7 @@ def write_series(
     series_uid = derived_uid(
         _encoded(header, pydicom.uid.ExplicitVRLittleEndian),
         repr((image.GetOrigin(), image.GetSize())),
-        voxels.tobytes(),
+        voxels.data,
     )
     header.SeriesInstanceUID = series_uid
     if created:
@@ -70,7 +71,8 @@ def write_series(
     whole = pydicom.dcmread(io.BytesIO(_encoded(header, transfer_syntax)))
     start, is_implicit_vr = FileStart(whole.file_meta), transfer_syntax.is_implicit_VR
     shared = encode(whole.elements(), is_implicit_vr)
-    for index in range(image.GetDepth()):
+
+    def write_slice(index: int) -> None:
         position_mm = np.round(image.TransformIndexToPhysicalPoint((0, 0, index)), 5)
         sop_uid = derived_uid(series_uid, str(index))
         own = (
@@ -82,6 +84,8 @@ def write_series(
         )
         content = start.for_instance(sop_uid) + joined(shared | encode(own, is_implicit_vr))
         (folder / f"{header.Modality}{index + 1:04d}.dcm").write_bytes(content)
+
+    in_threads(write_slice, range(image.GetDepth()), most=2)  # One encodes while the other writes.
     return series_uid
 
 

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 from sctnode.config.errors import SctError
 from sctnode.config.settings import Settings
 from sctnode.conversion.device import hide_gpu
-from sctnode.dicom_io.processes import end_with_parent, give_back_freed_memory, reuse_freed_memory
+from sctnode.dicom_io.memory import give_back_freed_memory, reuse_freed_memory
+from sctnode.dicom_io.processes import end_with_parent
 from sctnode.node.logs import cause_of, log_as_a_service, quiet_libraries
 from sctnode.node.queue.conversions import Result, Task
 from sctnode.node.queue.states import State
