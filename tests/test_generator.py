@@ -1,3 +1,4 @@
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +16,7 @@ from sctnode.comparison.image_error import image_error
 from sctnode.config.errors import SctError
 from sctnode.conversion.checks.result import measure_skull
 from sctnode.conversion.network.generator import Generator
+from sctnode.conversion.network.hardware import for_each
 from sctnode.conversion.network.model_file import SHIPPED_MODEL, load_model
 from sctnode.conversion.network.planes import predict_planes
 from sctnode.conversion.network.slice_network import SliceOutput
@@ -216,3 +218,14 @@ def test_a_gpu_that_fails_at_the_start_or_in_use_gives_way_to_the_cpu(device, he
     np.testing.assert_array_equal(voxels(generator.generate(slab).hu), voxels(expected))
     assert "as the GPU failed" in generator.hardware
     assert "as the GPU failed" in caplog.text
+
+
+def test_cores_that_take_whole_items_leave_other_work_its_threads():
+    before, seen = torch.get_num_threads(), {}
+    torch.set_num_threads(3)
+    try:
+        for_each(lambda n: seen.update({n: torch.get_num_threads()}), range(9), torch.device("cpu"))
+        assert seen == dict.fromkeys(range(9), 1)
+        assert ThreadPoolExecutor().submit(torch.get_num_threads).result() == 3
+    finally:
+        torch.set_num_threads(before)

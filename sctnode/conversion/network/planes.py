@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sctnode.conversion.network.hardware import for_each
 from sctnode.conversion.network.slice_network import SliceNet
 from sctnode.imaging.intensity import AIR_HU, POOL_MM, SIGNAL_THRESHOLD
 
@@ -90,7 +91,8 @@ def _vote_of_planes(even_slices: list[Tensor], shape: torch.Size) -> list[Tensor
     results = axial.new_empty(len(axial), *shape)
     # On a CPU, a few slices at a time stay in the cache.
     step = shape[0] if axial.is_cuda else 8
-    for first in range(0, shape[0], step):
+
+    def vote_on(first: int) -> None:
         part = results[:, first : first + step]
         end = first + part.shape[1]
         votes = [
@@ -102,6 +104,8 @@ def _vote_of_planes(even_slices: list[Tensor], shape: torch.Size) -> list[Tensor
         median = c.clamp(torch.minimum(a, b), torch.maximum(a, b))
         for result, values in zip(part, _with_uncertainty(median, votes), strict=True):
             result.copy_(values)
+
+    for_each(vote_on, range(0, shape[0], step), axial.device)
     return list(results)
 
 
@@ -131,7 +135,8 @@ def _sweep(network: SliceNet, slices: Tensor, uncertainty: bool, batch: int) -> 
     surgery = None
     if uncertainty and network.surgery_head is not None:
         surgery = hu.new_zeros(2, count, (rows + 1) // 2, (columns + 1) // 2)
-    for windows in _batches(slices, batch):
+
+    def convert(windows: list[Window]) -> None:
         output = network(torch.stack([slices[*window] for window in windows])[:, None], uncertainty)
         for sample, window in enumerate(windows):
             hu[0, *window] = output.hu[sample, 0]
@@ -140,6 +145,8 @@ def _sweep(network: SliceNet, slices: Tensor, uncertainty: bool, batch: int) -> 
             if surgery is not None and output.surgery_logits is not None:
                 marks = output.surgery_logits[sample].sigmoid()
                 surgery[:, window.number, _halved(window.rows), _halved(window.columns)] = marks
+
+    for_each(convert, _batches(slices, batch), slices.device)
     return Vote(hu, surgery)
 
 
