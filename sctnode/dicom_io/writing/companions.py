@@ -121,7 +121,6 @@ def page(study: Dataset, rgb: NDArray[np.uint8], text: str) -> Dataset:
     image = hd.sc.SCImage(
         rgb,
         "RGB",
-        8,
         "PATIENT",
         study.StudyInstanceUID,
         patient_orientation=("L", "F"),
