@@ -28,7 +28,7 @@ def patient_alone(ct_hu: NDArray[Any]) -> NDArray[Any]:
 
 def depths_mm(hu: NDArray[Any], rays: Rays, curve: Curve = CONSENSUS_HEAD) -> NDArray[np.float64]:
     """Return the water-equivalent depth of the rays' common start along each of them."""
-    spr = tracing.stopping_power(sitk.GetImageFromArray(hu[None].astype(np.float32)), curve)
+    spr = tracing.Medium.of_ct(sitk.GetImageFromArray(hu[None].astype(np.float32)), curve)
     start, after_one_step = (np.pad(rays.points[::-1, :, n].T, [(0, 0), (0, 1)]) for n in (0, 1))
     return tracing.along(spr, tracing.Rays(start, (start - after_one_step) / STEP_MM))
 

@@ -21,7 +21,7 @@ from sctnode.evaluation.evaluate import Request, evaluate
 from sctnode.imaging import grid
 from sctnode.physics.beams import rays_of_plan_beam
 from sctnode.physics.protons import range_in_water_mm
-from sctnode.physics.tracing import trace
+from sctnode.physics.tracing import Medium, trace
 from site_data import moved, rigid, simulated
 from support import read_ct, sctnode, voxels
 
@@ -97,7 +97,7 @@ def test_ssim_agrees_with_scikit_image(ct):
     other = 0.8 * np.roll(real, 1, axis=2) + np.random.default_rng(0).normal(0, 60, real.shape)
     options = {"data_range": 5000, "use_sample_covariance": False, "full": True}
     _, expected = structural_similarity(real + 1000, other + 1000, **options)
-    measured = ssim(ct, grid.image_like(other.astype("f4"), ct), real > -200)
+    measured = ssim(ct, grid.image_like(other.astype("f4"), ct), ct > -200)
     assert measured == pytest.approx(expected[real > -200].mean(), abs=1e-4)
 
 
@@ -252,7 +252,7 @@ def test_depths_agree_with_raystations_dose_on_its_slab(real_rt):
         dose, probe = read_dose(folder / f"RTDOSE000{number}.dcm").gy, rays_of_plan_beam(beam)
         # Beside the sheet of PMMA, which is too thin for a pencil beam to see alone.
         rays = probe.rays._replace(points_mm=probe.rays.points_mm + np.array([0, 20, 0]))
-        ends_mm = trace(slab, rays, probe.ranges_mm).end_mm
+        ends_mm = trace(Medium(slab), rays, probe.ranges_mm).end_mm
         for end_mm, point_mm, direction in zip(ends_mm, *rays, strict=True):
             expected_mm = r80_mm(places_mm, profile(dose, point_mm, direction, places_mm))
             assert end_mm == pytest.approx(expected_mm, abs=1.5)

@@ -155,8 +155,9 @@ def evaluate(
     if report:
         output.require_unused(report)
     site = with_curve(site_settings(config, mask_shell_mm=mask_shell_mm), calibration)
-    with output.progress("Evaluating"):
+    with output.heavy_work("Evaluating", needs_mb=500):
         from sctnode.comparison.ct_series import describe_pair, differing_patients, find_ct
+        from sctnode.comparison.pair import align
         from sctnode.dicom_io.rt.dose import read_dose
         from sctnode.dicom_io.rt.plan import read_plan
         from sctnode.dicom_io.rt.structures import read_structures
@@ -185,7 +186,8 @@ def evaluate(
             | request.patient_ids
         )
         require_one_patient(mismatch, different_patients)
-        result = evaluation.evaluate(real.read_image(), synthetic.read_image(), request)
+        pair = align(real.read_image(), synthetic.read_image(), register)
+        result = evaluation.evaluate_pair(pair, request)
         about = describe_pair(
             real, synthetic, request.curve, mismatch, person(""), describe_settings(config)
         )

@@ -20,7 +20,7 @@ from sctnode.conversion.outcome import Outcome
 from sctnode.conversion.selection.scan import JudgedScan
 from sctnode.conversion.synthetic_ct import SyntheticCt
 from sctnode.physics import beams
-from sctnode.physics.tracing import along, stopping_power
+from sctnode.physics.tracing import Medium, along, stopping_power
 
 UNCERTAIN_MM = 5.0
 AIR_BELOW_HU = -990
@@ -40,7 +40,8 @@ def uncertain_depth_mm(
     lighter = stopping_power(ct.hu - ct.uncertainty, ct.curve)
     denser = stopping_power(ct.hu + ct.uncertainty, ct.curve)
     in_patient = sitk.Mask((denser - lighter) / 2, ct.hu > AIR_BELOW_HU)
-    return along(in_patient, beams.every_direction(centre_mm)).reshape(len(beams.ELEVATIONS), -1)
+    depths_mm = along(Medium(in_patient), beams.every_direction(centre_mm))
+    return depths_mm.reshape(len(beams.ELEVATIONS), -1)
 
 
 def draw_quality_report(

@@ -1,6 +1,7 @@
 """A real CT and a synthetic one on one grid, with the part in which they can be compared."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
@@ -10,14 +11,17 @@ from sctnode.config.errors import SctError
 from sctnode.imaging import grid
 from sctnode.imaging.head import slab_axis
 from sctnode.imaging.intensity import AIR_HU, BODY_ABOVE_HU, POOL_MM, SKIN_HU
-from sctnode.imaging.outline import patient_mask
+from sctnode.imaging.outline import OUTLINE_VOXEL_MM, patient_mask
 from sctnode.imaging.rays import cranium_centre_mm
 from sctnode.imaging.registration import register_cts
+from sctnode.imaging.slabs import for_slabs, map_voxels, slabs_of
 
 AIR_MARGIN_MM = 15
 MATTER_ABOVE_HU = -990
+BEYOND_SCAN_HU = AIR_HU - 0.0001  # It counts as air, and still shows where a scan ends.
 WHOLE_SLICE_SHARE = 0.8
 NECK_SHARE = 0.15  # A neck's cross-section is more than this share of the head's.
+NO_OVERLAP = "the two images do not overlap; let them be registered"
 
 
 @dataclass(frozen=True)
@@ -56,14 +60,9 @@ class Pair:
     slab_axis: int | None
 
     @property
-    def compared(self) -> NDArray[np.bool_]:
-        """The voxels of the patient for which both CTs have data."""
-        return sitk.GetArrayFromImage(self.patient & self.scanned).view(bool)
-
-    def values_in(self, mask: NDArray[np.bool_]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """The real and the synthetic HU of these voxels, for the figures of the image."""
-        real, synthetic = map(sitk.GetArrayViewFromImage, (self.ct, self.sct))
-        return real[mask], synthetic[mask]
+    def compared(self) -> sitk.Image:
+        """1 at the voxels of the patient for which both CTs have data."""
+        return map_voxels(np.bitwise_and, self.patient, self.scanned)
 
     @property
     def registration(self) -> dict[str, NDArray[np.float64]]:
@@ -76,13 +75,21 @@ class Pair:
 
 def in_hu(image: sitk.Image, name: str, reaching_hu: float = BODY_ABOVE_HU) -> sitk.Image:
     """Return a CT as float32 in patient orientation, or refuse one whose values are not HU."""
-    hu = sitk.GetArrayViewFromImage(image)
-    lowest, highest = hu.min(), hu.max()  # Both are NaN if any voxel is.
+    as_float: sitk.Image = sitk.Cast(_checked_ct(image, name, reaching_hu), sitk.sitkFloat32)
+    return as_float
+
+
+def _checked_ct(image: sitk.Image, name: str, reaching_hu: float = BODY_ABOVE_HU) -> sitk.Image:
+    """Scanners fill their corners with values far below air. These are raised in place."""
+    extremes = for_slabs(lambda hu: (hu.min(), hu.max()), image)
+    lowest, highest = np.min(extremes), np.max(extremes)  # Both are NaN if any voxel is.
     if not (lowest < -800 and reaching_hu < highest < np.inf):
         raise SctError(f"{name} runs from {lowest:g} to {highest:g}; expected air and bone in HU")
-    # Scanners fill their corners with values far below air.
-    floored: sitk.Image = sitk.Clamp(grid.in_patient_order(image), sitk.sitkFloat32, AIR_HU)
-    return floored
+    image = grid.in_patient_order(image)
+    for slab in slabs_of(image) if lowest < AIR_HU else ():
+        floored = np.maximum(sitk.GetArrayViewFromImage(image)[slab], AIR_HU)
+        image[:, :, slab] = sitk.GetImageFromArray(floored)
+    return image
 
 
 def align(ct: sitk.Image, sct: sitk.Image, register: bool = True) -> Pair:
@@ -91,65 +98,82 @@ def align(ct: sitk.Image, sct: sitk.Image, register: bool = True) -> Pair:
     Parameters
     ----------
     ct, sct
-        The real and the synthetic CT, in HU.
+        The real and the synthetic CT, in HU. Values below air may be raised to air in place.
     register
         Whether to register them rigidly by their crania. A slice or a slab is never registered.
     """
-    ct, sct = in_hu(ct, "the CT"), in_hu(sct, "the synthetic CT")
+    # A planning CT can take hundreds of megabytes, so each image is dropped as early as it can be.
+    ct = _checked_ct(ct, "the CT")
+    sct = _checked_ct(sct, "the synthetic CT")
     thin_axis = slab_axis(ct)
-    patient, sct_patient = patient_mask(ct), patient_mask(sct)
-    ct_to_sct, centre_mm = _locate(ct, patient, sct, sct_patient, register and thin_axis is None)
+    coarse, coarse_sct = (grid.bin_voxels(image, OUTLINE_VOXEL_MM) for image in (ct, sct))
+    patient, sct_patient = patient_mask(coarse), patient_mask(coarse_sct)
+    sct_alone = _alone(coarse_sct, sct_patient) if register and thin_axis is None else None
+    ct_to_sct, centre_mm = _locate(coarse, patient, sct, sct_alone)
+    patient_mm = grid.points_mm(patient, _corner_indices(patient))
+    shown_mm = np.vstack([patient_mm, _points_of_matter(coarse_sct, ct_to_sct)])
+    del coarse, coarse_sct, sct_alone
 
-    shown = np.vstack([_corner_indices(patient), _indices_of_matter(sct, ct, ct_to_sct)])
-    common = _grid_for(ct, shown, thin_axis)
-    with_devices, patient = _copy_onto(ct, common), grid.resample_mask(patient, common)
-    moved = sitk.Resample(sct, common, ct_to_sct, sitk.sitkLinear, AIR_HU)
-    sct_patient = grid.resample_mask(sct_patient, common, ct_to_sct)
-    scanned = grid.field_of_view(ct, common) & grid.field_of_view(sct, common, ct_to_sct)
+    common = _grid_for(ct, grid.indices_xyz(ct, shown_mm), thin_axis)
+    with_devices = grid.resample_mask(ct, common, outside=AIR_HU)
+    scanned = grid.field_of_view(ct, common)
+    patient = map_voxels(np.bitwise_and, grid.resample_mask(patient, common), scanned)
     real_end = common.TransformPhysicalPointToIndex(ct.GetOrigin())[2]
-    del ct, sct  # A planning CT can take hundreds of megabytes.
+    del ct
+    sct = sitk.Resample(sct, common, ct_to_sct, sitk.sitkLinear, BEYOND_SCAN_HU, sitk.sitkFloat32)
+    scanned = map_voxels(lambda known, hu: known & (hu >= AIR_HU), scanned, sct)
+    moved = grid.resample_mask(sct_patient, grid.binned_grid(common, OUTLINE_VOXEL_MM), ct_to_sct)
+    sct_patient = grid.resample_mask(moved, common)
 
-    bodies = patient & (with_devices > BODY_ABOVE_HU), sct_patient & (moved > BODY_ABOVE_HU)
-    lowest_slice = max(_lowest_whole_slice(*bodies), real_end)
+    areas = _body_areas(with_devices, patient), _body_areas(sct, sct_patient)
+    lowest_slice = max(_lowest_whole_slice(*areas, common.GetSpacing()[2]), real_end)
     if lowest_slice:
         scanned[:, :, :lowest_slice] = 0
-        moved[:, :, :lowest_slice] = AIR_HU
-    # Apart from both patients, the real CT keeps as much as the synthetic one has too.
-    real = sitk.MaskNegated(sitk.Minimum(with_devices, moved), sct_patient, AIR_HU)
-    real = sitk.MaskedAssign(real, patient, with_devices)
-    pair = Pair(real, moved, with_devices, patient, scanned, ct_to_sct, centre_mm, thin_axis)
-    if not pair.compared.any():
-        raise SctError("the two images do not overlap; let them be registered")
-    return pair
+        sct[:, :, :lowest_slice] = AIR_HU
+    if not any(for_slabs(lambda inside, known: (inside & known).any(), patient, scanned)):
+        raise SctError(NO_OVERLAP)
+    real = map_voxels(_without_devices, with_devices, patient, sct, sct_patient)
+    return Pair(real, sct, with_devices, patient, scanned, ct_to_sct, centre_mm, thin_axis)
+
+
+def _without_devices(
+    hu: NDArray[Any], in_patient: NDArray[Any], sct_hu: NDArray[Any], in_sct_patient: NDArray[Any]
+) -> NDArray[np.float32]:
+    """Apart from both patients, the real CT keeps as much as the synthetic one has too."""
+    kept_hu = np.where(in_sct_patient, AIR_HU, np.minimum(hu, sct_hu))
+    return np.where(in_patient, hu, kept_hu).astype(np.float32, copy=False)
+
+
+def _alone(ct: sitk.Image, patient: sitk.Image) -> sitk.Image:
+    return map_voxels(lambda hu, inside: np.where(inside, hu, AIR_HU).astype("f4"), ct, patient)
 
 
 def _locate(
-    ct: sitk.Image, patient: sitk.Image, sct: sitk.Image, sct_patient: sitk.Image, register: bool
+    ct: sitk.Image, patient: sitk.Image, sct: sitk.Image, sct_alone: sitk.Image | None
 ) -> tuple[sitk.Transform, NDArray[np.float64]]:
-    """Return the transform to the synthetic CT, and the centre of the real cranium."""
+    """Return the transform to the synthetic CT, and the centre of the real cranium.
+
+    The two are registered if the synthetic patient is given alone, without what lies around.
+    """
     around_patient = _grid_for(ct, _corner_indices(patient), slab_axis(ct))
-    patient_alone = _copy_onto(sitk.Mask(ct, patient, AIR_HU), around_patient)
-    ct_to_sct: sitk.Transform = sitk.Euler3DTransform()
-    if register:
-        ct_to_sct = register_cts(patient_alone, sitk.Mask(sct, sct_patient, AIR_HU))
+    alone = grid.resample_mask(_alone(ct, patient), around_patient, outside=AIR_HU)
+    ct_to_sct = sitk.Euler3DTransform() if sct_alone is None else register_cts(alone, sct_alone)
     # This comes before any grid is made that spans both, which could be huge.
     overlap = grid.field_of_view(sct, around_patient, ct_to_sct)
     if not sitk.GetArrayViewFromImage(overlap).any():
-        raise SctError("the two images do not overlap; let them be registered")
-    return ct_to_sct, cranium_centre_mm(patient_alone, SKIN_HU)
+        raise SctError(NO_OVERLAP)
+    return ct_to_sct, cranium_centre_mm(alone, SKIN_HU)
 
 
 def _corner_indices(mask: sitk.Image) -> NDArray[np.intp]:
     return np.transpose(grid.spans(sitk.GetArrayViewFromImage(mask)))
 
 
-def _indices_of_matter(
-    sct: sitk.Image, ct: sitk.Image, ct_to_sct: sitk.Transform
-) -> NDArray[np.float64]:
-    """Where the synthetic CT has anything but air, as continuous indices of the real CT."""
+def _points_of_matter(sct: sitk.Image, ct_to_sct: sitk.Transform) -> NDArray[np.float64]:
+    """Where the synthetic CT has anything but air, in the real CT's coordinates."""
     coarse = sitk.TransformGeometry(grid.bin_voxels(sct, POOL_MM), ct_to_sct)
     matter = np.argwhere(sitk.GetArrayViewFromImage(coarse) > MATTER_ABOVE_HU)
-    return grid.indices_xyz(ct, grid.points_mm(coarse, matter[:, ::-1]))
+    return grid.points_mm(coarse, matter[:, ::-1])
 
 
 def _grid_for(ct: sitk.Image, indices: NDArray[np.generic], thin_axis: int | None) -> sitk.Image:
@@ -163,14 +187,18 @@ def _grid_for(ct: sitk.Image, indices: NDArray[np.generic], thin_axis: int | Non
     return grid.grid_around(corners_mm, ct.GetOrigin(), ct.GetSpacing(), ct.GetDirection())
 
 
-def _copy_onto(ct: sitk.Image, same_lattice: sitk.Image) -> sitk.Image:
-    return sitk.Resample(ct, same_lattice, sitk.Transform(), sitk.sitkNearestNeighbor, AIR_HU)
+def _body_areas(ct: sitk.Image, patient: sitk.Image) -> NDArray[np.intp]:
+    """Count the voxels of the body in each slice."""
+
+    def areas(hu: NDArray[Any], inside: NDArray[Any]) -> list[int]:
+        return [int(np.count_nonzero(body)) for body in (hu > BODY_ABOVE_HU) & inside.view(bool)]
+
+    return np.concatenate(for_slabs(areas, ct, patient))
 
 
-def _lowest_whole_slice(body: sitk.Image, sct_body: sitk.Image) -> int:
+def _lowest_whole_slice(real: NDArray[Any], synthetic: NDArray[Any], slice_mm: float) -> int:
     """Either scan may end in the neck, and at an angle. The air below that end is no error."""
-    areas = [sitk.GetArrayViewFromImage(mask).sum(axis=(1, 2)) for mask in (body, sct_body)]
-    smaller, larger = np.minimum(*areas), np.maximum(*areas)
+    smaller, larger = np.minimum(real, synthetic), np.maximum(real, synthetic)
     whole = np.flatnonzero(smaller > WHOLE_SLICE_SHARE * larger)
     lowest_shared = np.argmax(smaller > 0)
     is_cut = (
@@ -178,4 +206,4 @@ def _lowest_whole_slice(body: sitk.Image, sct_body: sitk.Image) -> int:
         and whole[0] > np.argmax(larger > 0)
         and larger[lowest_shared] > NECK_SHARE * larger.max()
     )
-    return int(whole[0] + 3 / body.GetSpacing()[2]) if is_cut else 0
+    return int(whole[0] + 3 / slice_mm) if is_cut else 0

@@ -16,7 +16,7 @@ from sctnode.imaging.outline import fill_cavities
 from sctnode.physics import beams
 from sctnode.physics.beams import MARGINS, BeamRays
 from sctnode.physics.calibration import Curve
-from sctnode.physics.tracing import Rays, stopping_power, trace
+from sctnode.physics.tracing import Medium, Rays, stopping_power, trace
 
 HISTOGRAM_EDGES_MM = np.arange(0, 10.5, 0.5)
 SHELL_BLUR_MM = 1.5
@@ -63,7 +63,7 @@ class RangeComparison:
 
     def __init__(self, pair: Pair, curve: Curve, plan: Plan | None) -> None:
         self._pair, self._curve, self._plan = pair, curve, plan
-        self._real, self._synthetic = (stopping_power(ct, curve) for ct in (pair.ct, pair.sct))
+        self._real, self._synthetic = (Medium.of_ct(ct, curve) for ct in (pair.ct, pair.sct))
         axes = np.reshape(pair.ct.GetDirection(), (3, 3))
         slab_normal = None if pair.slab_axis is None else axes[:, pair.slab_axis]
         self._fan = beams.fan(pair.centre_mm, slab_normal)
@@ -130,10 +130,11 @@ class RangeComparison:
 
     def mask_effect(self, shell_mm: float) -> dict[str, Any]:
         """Measure the range shift from the real CT's devices, and from a shell in their place."""
-        with_devices = stopping_power(self._pair.ct_with_devices, self._curve)
+        with_devices = Medium.of_ct(self._pair.ct_with_devices, self._curve)
         images = {"devices_shift_mm": (self._real, with_devices)}
         if shell_mm:
-            with_shell = self._synthetic + _shell(self._pair.sct, shell_mm)
+            sct = self._pair.sct
+            with_shell = Medium(stopping_power(sct, self._curve) + _shell(sct, shell_mm))
             images["shell_shift_mm"] = self._synthetic, with_shell
             images["range_shift_mm"] = with_devices, with_shell
         effect: dict[str, Any] = {"shell_mm": shell_mm}

@@ -8,12 +8,22 @@ import SimpleITK as sitk
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from sctnode.comparison.image_comparison import errors_in_hu
+from sctnode.comparison.image_comparison import (
+    AIR,
+    BIN_EDGES_HU,
+    BONE,
+    SOFT_TISSUE,
+    Tally,
+    errors_in_hu,
+    tally_errors,
+)
 from sctnode.comparison.pair import Pair
 from sctnode.imaging import grid
 from sctnode.imaging.intensity import SKIN_HU
+from sctnode.imaging.masks import dilate
+from sctnode.imaging.slabs import for_slabs, map_voxels
 from sctnode.physics.calibration import Curve
-from sctnode.physics.tracing import stopping_power
+from sctnode.physics.tracing import spr_lookup
 
 # The regions are parted by planes at these distances from the centre of the cranium.
 VAULT_ENDS_BELOW_MM = 15  # This is about the level of the orbital roofs.
@@ -62,28 +72,28 @@ def region_map(image: sitk.Image, centre_mm: NDArray[np.float64]) -> NDArray[np.
     return regions
 
 
-def errors_by_region(pair: Pair, compared: NDArray[np.bool_]) -> list[dict[str, Any]]:
+def tally_regions(pair: Pair, compared: sitk.Image) -> list[Tally]:
+    """Tally the errors of the compared voxels in each region."""
+    coarse = grid.binned_grid(pair.ct, SEARCH_VOXEL_MM)  # It saves memory on a fine CT.
+    labels = grid.image_like(region_map(coarse, pair.centre_mm) + 1, coarse)
+    labels = map_voxels(np.multiply, grid.resample_mask(labels, pair.ct), compared)
+    return tally_errors(pair, labels, len(Region))
+
+
+def errors_by_region(pair: Pair, tallies: list[Tally]) -> list[dict[str, Any]]:
     """The image figures of each region that has compared voxels. A slab has no regions."""
-    if pair.slab_axis is not None:
-        return []
-    coarse = grid.bin_voxels(pair.patient, SEARCH_VOXEL_MM)  # It saves memory on a fine CT.
-    labels = grid.image_like(region_map(coarse, pair.centre_mm), coarse)
-    regions = sitk.GetArrayFromImage(grid.resample_mask(labels, pair.ct))[compared]
-    real, synthetic = pair.values_in(compared)
-    rows = []
-    for region in Region:
-        inside = regions == region
-        if not inside.any():
-            continue
-        is_air, shown_as_air = real[inside] <= SKIN_HU, synthetic[inside] <= SKIN_HU
-        rows.append(
-            {"name": region.label, "volume_cc": inside.sum() * _voxel_cc(pair.ct)}
-            | errors_in_hu(real[inside], synthetic[inside])
-            | {
-                "tissue_as_air_cc": (shown_as_air & ~is_air).sum() * _voxel_cc(pair.ct),
-                "air_as_tissue_cc": (is_air & ~shown_as_air).sum() * _voxel_cc(pair.ct),
-            }
-        )
+    rows, is_air = [], BIN_EDGES_HU < SKIN_HU
+    for region, tally in zip(Region, tallies, strict=True):
+        volumes_cc = tally.voxels * _voxel_cc(pair.ct)
+        if pair.slab_axis is None and volumes_cc.any():
+            rows.append(
+                {"name": region.label, "volume_cc": volumes_cc.sum()}
+                | errors_in_hu(tally)
+                | {
+                    "tissue_as_air_cc": volumes_cc[~is_air, AIR].sum(),
+                    "air_as_tissue_cc": volumes_cc[is_air][:, [SOFT_TISSUE, BONE]].sum(),
+                }
+            )
     return rows
 
 
@@ -92,7 +102,7 @@ def worst_errors(pair: Pair, curve: Curve) -> list[dict[str, Any]]:
 
     Whatever the synthetic CT has outside the patient counts as a region of its own.
     """
-    coarse = grid.bin_voxels(_known_difference(pair, curve), SEARCH_VOXEL_MM)
+    coarse = _known_difference(pair, curve)
     sigmas = SEARCH_BLUR_MM / np.array(coarse.GetSpacing()[::-1])
     spr = ndimage.gaussian_filter(sitk.GetArrayViewFromImage(coarse), sigmas, mode="nearest")
     size = np.abs(spr)
@@ -116,25 +126,31 @@ def worst_errors(pair: Pair, curve: Curve) -> list[dict[str, Any]]:
 
 def matter_outside_patient_cc(pair: Pair) -> float:
     """The volume of the tissue that the synthetic CT has well outside the real patient."""
-    only_synthetic = sitk.GetArrayFromImage((pair.sct > SKIN_HU) & (pair.ct <= SKIN_HU)) > 0
-    coarse = grid.bin_voxels(pair.patient, SEARCH_VOXEL_MM)
-    near = grid.image_like(_near_patient(pair, coarse).astype(np.uint8), coarse)
-    outside = sitk.GetArrayFromImage(grid.resample_mask(near, pair.ct)) == 0
-    return float((only_synthetic & outside).sum() * _voxel_cc(pair.ct))
+    coarse = grid.binned_grid(pair.ct, SEARCH_VOXEL_MM)
+    near = grid.image_like(_near_patient(pair, coarse).view(np.uint8), coarse)
+
+    def count(real: NDArray[Any], synthetic: NDArray[Any], is_near: NDArray[Any]) -> int:
+        return int(np.count_nonzero((synthetic > SKIN_HU) & (real <= SKIN_HU) & (is_near == 0)))
+
+    counts = for_slabs(count, pair.ct, pair.sct, grid.resample_mask(near, pair.ct))
+    return sum(counts) * _voxel_cc(pair.ct)
 
 
 def _known_difference(pair: Pair, curve: Curve) -> sitk.Image:
-    """Synthetic minus real stopping power. It is 0 where the patient was not compared."""
-    difference = stopping_power(pair.sct, curve)
-    difference -= stopping_power(pair.ct, curve)
-    known: sitk.Image = sitk.MaskNegated(difference, pair.patient & (pair.scanned == 0))
-    return known
+    """Synthetic minus real stopping power in large voxels, and 0 in what was not compared."""
+    spr, images = spr_lookup(curve), (pair.ct, pair.sct, pair.patient, pair.scanned)
+    real, synthetic, patient, scanned = map(sitk.GetArrayViewFromImage, images)
+
+    def difference(slab: slice) -> NDArray[np.float32]:
+        is_known = (patient[slab] == 0) | (scanned[slab] > 0)
+        return np.asarray((spr(synthetic[slab]) - spr(real[slab])) * is_known)
+
+    return grid.bin_slabs(difference, pair.ct, SEARCH_VOXEL_MM)
 
 
 def _near_patient(pair: Pair, coarse: sitk.Image) -> NDArray[np.bool_]:
     patient = sitk.GetArrayFromImage(grid.resample_mask(pair.patient, coarse)) > 0
-    sides = [2 * int(APART_FROM_SKIN_MM / mm) + 1 for mm in coarse.GetSpacing()[::-1]]
-    return np.asarray(ndimage.maximum_filter(patient, sides))
+    return dilate(patient, [int(APART_FROM_SKIN_MM / mm) for mm in coarse.GetSpacing()[::-1]])
 
 
 def _voxel_cc(image: sitk.Image) -> float:

@@ -24,7 +24,7 @@ from sctnode.imaging.intensity import AIR_HU, BODY_ABOVE_HU, SKIN_HU
 from sctnode.imaging.rays import cranium_centre_mm
 from sctnode.physics import beams
 from sctnode.physics.calibration import CONSENSUS_HEAD
-from sctnode.physics.tracing import along, stopping_power
+from sctnode.physics.tracing import Medium, along
 
 VOXEL_MM = 2
 GREY_LEVELS = 100  # Coarse grey levels keep the stored MR small.
@@ -112,7 +112,7 @@ class ReferenceHead(BaseModel):
         stored_hu, today_hu = map(sitk.GetArrayViewFromImage, (stored, today))
         rays = beams.every_direction(cranium_centre_mm(stored, SKIN_HU))
         before_mm, after_mm = (
-            along(stopping_power(ct, CONSENSUS_HEAD), rays) for ct in (stored, today)
+            along(Medium.of_ct(ct, CONSENSUS_HEAD), rays) for ct in (stored, today)
         )
         return Drift(
             mean_absolute_error(stored_hu, today_hu, BODY_ABOVE_HU),

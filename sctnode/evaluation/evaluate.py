@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from sctnode.comparison import dose_error, regions
 from sctnode.comparison.criteria import judge_one_ct
-from sctnode.comparison.image_comparison import compare_images
+from sctnode.comparison.image_comparison import Tally, compare_images
 from sctnode.comparison.pair import Pair, align
 from sctnode.comparison.range_error import RangeComparison
 from sctnode.comparison.recalculation import recalculate
@@ -95,19 +95,14 @@ def evaluate(ct: sitk.Image, sct: sitk.Image, request: Request) -> Evaluation:
     request
         The curve, the tolerances, and whatever else there is to compare.
     """
+    return evaluate_pair(align(ct, sct, request.register), request)
+
+
+def evaluate_pair(pair: Pair, request: Request) -> Evaluation:
+    """Compare two CTs that are aligned. The caller need not keep the original images in memory."""
     _require_one_frame(request)
     target = dose_error.find_target(request.structures, request.target)
-    pair = align(ct, sct, request.register)
-    compared = pair.compared
-    if request.mask is not None:
-        compared &= sitk.GetArrayFromImage(grid.resample_mask(request.mask, pair.ct)) > 0
-        if not compared.any():
-            raise SctError("the mask does not overlap the patient")
-    figures = compare_images(pair, compared)
-    figures["compared_percent"] = (
-        100 * compared.sum() / sitk.GetArrayViewFromImage(pair.patient).sum()
-    )
-    figures["regions"] = regions.errors_by_region(pair, compared)
+    figures = _image_figures(pair, request.mask)
     figures["worst_errors"] = regions.worst_errors(pair, request.curve)
     figures["outside_patient_cc"] = regions.matter_outside_patient_cc(pair)
     ranges = RangeComparison(pair, request.curve, request.plan)
@@ -125,6 +120,21 @@ def evaluate(ct: sitk.Image, sct: sitk.Image, request: Request) -> Evaluation:
     figures["curve"] = {"name": request.curve.name, "sha256": request.curve.sha256}
     figures = plain(figures)
     return Evaluation(plain(judge_one_ct(figures, request.tolerances)) | figures, pair, spots)
+
+
+def _image_figures(pair: Pair, mask: sitk.Image | None) -> dict[str, Any]:
+    compared = pair.compared
+    if mask is not None:
+        compared &= grid.resample_mask(mask, pair.ct) > 0
+    by_region = regions.tally_regions(pair, compared)
+    whole = Tally(*np.sum(by_region, axis=0))
+    if not whole.voxels.any():
+        raise SctError("the mask does not overlap the patient")
+    patient_voxels = np.count_nonzero(sitk.GetArrayViewFromImage(pair.patient))
+    return compare_images(pair, compared, whole) | {
+        "compared_percent": 100 * whole.voxels.sum() / patient_voxels,
+        "regions": regions.errors_by_region(pair, by_region),
+    }
 
 
 def _require_one_frame(request: Request) -> None:

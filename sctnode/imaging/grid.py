@@ -1,6 +1,7 @@
 """Voxel grids in patient coordinates: the network's, and the planning system's."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from sctnode.config.errors import SctError
 from sctnode.imaging.intensity import AIR_HU
+from sctnode.imaging.slabs import from_slabs
 
 PATIENT_AXES = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0, 1.0)
 
@@ -134,33 +136,91 @@ def resample_mean(image: sitk.Image, grid: sitk.Image, outside: float) -> sitk.I
     return image_like(voxels + np.float32(outside), grid)
 
 
+def _bin_factors(image: sitk.Image, up_to_mm: float) -> NDArray[np.intp]:
+    return np.asarray(np.clip(up_to_mm // np.array(image.GetSpacing()), 1, image.GetSize()), int)
+
+
+def binned_grid(image: sitk.Image, up_to_mm: float) -> sitk.Image:
+    """Return an empty image whose voxels hold as many whole voxels of this one as fit the size."""
+    factors = _bin_factors(image, up_to_mm)
+    binned = sitk.Image(np.ceil(image.GetSize() / factors).astype(int).tolist(), sitk.sitkUInt8)
+    binned.SetSpacing((factors * image.GetSpacing()).tolist())
+    binned.SetDirection(image.GetDirection())
+    binned.SetOrigin(points_mm(image, (factors - 1) / 2).tolist())
+    return binned
+
+
 def bin_voxels(image: sitk.Image, up_to_mm: float) -> sitk.Image:
     """Average whole voxels together, as far as they stay within `up_to_mm`."""
-    factors = np.clip(up_to_mm // np.array(image.GetSpacing()), 1, image.GetSize()).astype(int)
-    short = -np.array(image.GetSize()) % factors
-    # BinShrink drops a remainder. Padding is slow, so the axes that need none are shrunk first.
-    for part in np.where(short, 1, factors), np.where(short, factors, 1):
-        if part.max() > 1:
-            if (padding := -np.array(image.GetSize()) % part).any():
-                image = sitk.ZeroFluxNeumannPad(image, (0, 0, 0), padding.tolist())
-            image = sitk.BinShrink(image, part.tolist())
-    return image
+    if _bin_factors(image, up_to_mm).max() == 1:
+        return image
+    return bin_slabs(sitk.GetArrayViewFromImage(image).__getitem__, image, up_to_mm)
+
+
+def bin_slabs(
+    voxels_in: Callable[[slice], NDArray[Any]], grid: sitk.Image, up_to_mm: float
+) -> sitk.Image:
+    """Do as `bin_voxels` does, for an image on this grid that is computed one slab at a time."""
+    factors = _bin_factors(grid, up_to_mm)[::-1]
+
+    def means(slab: slice) -> NDArray[np.float32]:
+        part = voxels_in(slice(slab.start * factors[0], slab.stop * factors[0]))
+        for axis, factor in enumerate(factors):
+            planes = part.swapaxes(0, axis)
+            sums = planes[::factor].astype(np.float32)
+            for offset in range(1, factor):
+                further = planes[offset::factor]
+                sums[: len(further)] += further
+                sums[len(further) :] += planes[-1]  # The last bin is filled up with its last voxel.
+            part = sums.swapaxes(0, axis)
+        return np.asarray(part / np.float32(factors.prod()))
+
+    return from_slabs(means, binned_grid(grid, up_to_mm))
 
 
 def resample_mask(
-    mask: sitk.Image, grid: sitk.Image, grid_to_mask: sitk.Transform | None = None
+    mask: sitk.Image,
+    grid: sitk.Image,
+    grid_to_mask: sitk.Transform | None = None,
+    outside: float = 0,
 ) -> sitk.Image:
+    """Give each voxel of the grid the value of the nearest voxel of the mask."""
     if grid_to_mask is None and mask.IsSameImageGeometryAs(grid):
         return sitk.Image(mask)
-    return sitk.Resample(mask, grid, grid_to_mask or sitk.Transform(), sitk.sitkNearestNeighbor)
+    if grid_to_mask is not None or mask.GetDirection() != grid.GetDirection():
+        transform = grid_to_mask or sitk.Transform()
+        return sitk.Resample(mask, grid, transform, sitk.sitkNearestNeighbor, outside)
+
+    # Between parallel grids, numpy picks whole rows and slices, which is several times faster.
+    voxels = sitk.GetArrayViewFromImage(mask)
+    z, y, x = (np.floor(line + 0.500001).astype(int) for line in _indices_along_axes(mask, grid))
+
+    def nearest(slab: slice) -> NDArray[Any]:
+        part = voxels
+        for axis, indices in enumerate((z[slab], y, x)):
+            part = part.take(indices, axis, mode="clip")
+            part.swapaxes(0, axis)[(indices < 0) | (indices >= voxels.shape[axis])] = outside
+        return part
+
+    return from_slabs(nearest, grid)
+
+
+def _indices_along_axes(image: sitk.Image, parallel: sitk.Image) -> list[NDArray[np.float64]]:
+    """Return where the planes of a parallel grid lie in the image, for z, y and x."""
+    first = indices_xyz(image, np.array(parallel.GetOrigin()))
+    steps = np.divide(parallel.GetSpacing(), image.GetSpacing())
+    return [first[axis] + steps[axis] * np.arange(parallel.GetSize()[axis]) for axis in (2, 1, 0)]
 
 
 def field_of_view(
     image: sitk.Image, grid: sitk.Image, grid_to_image: sitk.Transform | None = None
 ) -> sitk.Image:
     """Return 1 at the voxels of `grid` that lie within `image`, and 0 elsewhere."""
-    ones = image_like(np.ones(image.GetSize()[::-1], np.uint8), image)
-    return resample_mask(ones, grid, grid_to_image)
+    one_voxel = sitk.Image(1, 1, 1, sitk.sitkUInt8) + 1
+    one_voxel.SetDirection(image.GetDirection())
+    one_voxel.SetSpacing(extent_mm(image).tolist())
+    one_voxel.SetOrigin(corners_mm(image).mean(axis=0).tolist())
+    return resample_mask(one_voxel, grid, grid_to_image)
 
 
 def box_around(mask: NDArray[Any], margins: ArrayLike) -> tuple[slice, ...]:
@@ -171,7 +231,9 @@ def box_around(mask: NDArray[Any], margins: ArrayLike) -> tuple[slice, ...]:
 
 def spans(mask: NDArray[Any]) -> list[NDArray[np.intp]]:
     """Return the first and last index of a [z, y, x] mask along x, y and z."""
-    return [np.flatnonzero(mask.any(axis=others))[[0, -1]] for others in ((0, 1), (0, 2), (1, 2))]
+    shadow = np.asarray(mask.any(axis=0))
+    lines = shadow.any(axis=0), shadow.any(axis=1), mask.any(axis=(1, 2))
+    return [np.flatnonzero(line)[[0, -1]] for line in lines]
 
 
 def planning_ct(sct: sitk.Image, mr: sitk.Image, voxel_mm: float, margin_mm: float) -> sitk.Image:

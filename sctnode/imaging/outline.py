@@ -10,13 +10,14 @@ from sctnode.imaging import grid
 from sctnode.imaging.intensity import SKIN_HU
 from sctnode.imaging.masks import dilate, erode, largest_parts
 
+OUTLINE_VOXEL_MM = 1.5  # Finer voxels are averaged up to this size.
 THINNEST_MM = 5  # An immobilisation mask and the shell of a couch are thinner than this.
 SMALLEST_PART = 0.25  # This is a share of the largest part.
 
 
 def patient_mask(ct: sitk.Image) -> sitk.Image:
     """The body of a CT image as 1, with a voxel or two beyond it for the blur of the skin."""
-    coarse = grid.bin_voxels(ct, up_to_mm=1.5)
+    coarse = grid.bin_voxels(ct, OUTLINE_VOXEL_MM)
     body = sitk.GetArrayViewFromImage(coarse) > SKIN_HU
     if body.any():
         box = grid.box_around(body, 3)  # The air around it would take as long as the patient.

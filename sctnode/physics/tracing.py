@@ -1,19 +1,21 @@
 """Water-equivalent depth along straight rays."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import SimpleITK as sitk
 from numpy.typing import NDArray
-from scipy import ndimage
 
+from sctnode.dicom_io.processes import in_threads
 from sctnode.imaging import grid
+from sctnode.imaging.slabs import map_voxels
 from sctnode.physics.calibration import Curve
 
 STEP_MM = 1.0
 IN_TISSUE = 0.5  # A ray is in tissue where the stopping-power ratio exceeds this.
-_RAYS_AT_ONCE = 1000
+_RAYS_AT_ONCE = 200
 
 
 class Rays(NamedTuple):
@@ -21,6 +23,23 @@ class Rays(NamedTuple):
 
     points_mm: NDArray[np.float64]
     directions: NDArray[np.float64]
+
+    def part(self, some: slice) -> "Rays":
+        return Rays(self.points_mm[some], self.directions[some])
+
+
+class Medium(NamedTuple):
+    """An image of stopping-power ratios, or a CT and the function that gives them for its HU.
+
+    Only the voxels along the rays are converted, which spares a second image of a large CT.
+    """
+
+    image: sitk.Image
+    to_spr: Callable[[NDArray[Any]], NDArray[Any]] = np.asarray
+
+    @classmethod
+    def of_ct(cls, ct: sitk.Image, curve: Curve) -> "Medium":
+        return cls(ct, spr_lookup(curve))
 
 
 @dataclass(frozen=True)
@@ -51,17 +70,24 @@ class Trace:
 
 def stopping_power(ct: sitk.Image, curve: Curve) -> sitk.Image:
     """Convert HU to stopping-power ratios. Air gives 0, so a ray may start anywhere outside."""
+    return map_voxels(spr_lookup(curve), ct)
+
+
+def spr_lookup(curve: Curve) -> Callable[[NDArray[Any]], NDArray[np.float32]]:
+    """Return the function by which `stopping_power` converts an array of HU."""
     lowest, highest = -1000, int(curve.hu[-1]) + 1
     table = np.interp(np.arange(lowest, highest + 1), curve.hu, curve.spr).astype(np.float32)
     table[0] = 0
-    index = (sitk.GetArrayViewFromImage(ct).clip(lowest, highest) + (0.5 - lowest)).astype(
-        np.uint16
-    )
-    return grid.image_like(table[index], ct)
+
+    def look_up(hu: NDArray[Any]) -> NDArray[np.float32]:
+        rows = (hu.clip(lowest, highest) + np.float32(0.5 - lowest)).astype(np.int32)
+        return np.asarray(table.take(rows))
+
+    return look_up
 
 
 def trace(
-    spr: sitk.Image,
+    medium: Medium,
     rays: Rays,
     ranges_mm: NDArray[np.float64] | None = None,
     scanned: sitk.Image | None = None,
@@ -70,8 +96,8 @@ def trace(
 
     Parameters
     ----------
-    spr
-        The image of stopping-power ratios.
+    medium
+        What they pass through.
     rays
         The paths, which run through the whole image.
     ranges_mm
@@ -79,24 +105,33 @@ def trace(
     scanned
         A mask of where the image has data. By default that is all of it.
     """
-    parts = []
-    for start in range(0, len(rays.points_mm), _RAYS_AT_ONCE):
-        chunk = slice(start, start + _RAYS_AT_ONCE)
-        some = Rays(rays.points_mm[chunk], rays.directions[chunk])
-        parts.append(_trace(spr, some, None if ranges_mm is None else ranges_mm[chunk], scanned))
-    return Trace(*np.concatenate(parts, axis=1))
+
+    def trace_bundle(some: slice) -> NDArray[np.float64]:
+        own_mm = None if ranges_mm is None else ranges_mm[some]
+        return _trace(medium, rays.part(some), own_mm, scanned)
+
+    return Trace(*np.concatenate(in_threads(trace_bundle, _bundles(rays)), axis=1))
 
 
-def along(image: sitk.Image, rays: Rays) -> NDArray[np.float64]:
-    """Integrate an image along each ray up to its point. Stopping power gives depth in water."""
-    places_mm, values, _ = _profiles(image, rays, None)
-    return np.asarray(values[:, places_mm < 0].sum(axis=1) * STEP_MM)
+def along(medium: Medium, rays: Rays) -> NDArray[np.float64]:
+    """Return the water-equivalent depth of each ray's point."""
+
+    def depths_mm(some: slice) -> NDArray[np.float64]:
+        places_mm, values, _ = _profiles(medium, rays.part(some), None)
+        return np.asarray(values[:, places_mm < 0].sum(axis=1) * STEP_MM)
+
+    return np.concatenate(in_threads(depths_mm, _bundles(rays)))
+
+
+def _bundles(rays: Rays) -> list[slice]:
+    firsts = range(0, len(rays.points_mm), _RAYS_AT_ONCE)
+    return [slice(first, first + _RAYS_AT_ONCE) for first in firsts]
 
 
 def _trace(
-    spr: sitk.Image, rays: Rays, ranges_mm: NDArray[np.float64] | None, scanned: sitk.Image | None
+    medium: Medium, rays: Rays, ranges_mm: NDArray[np.float64] | None, scanned: sitk.Image | None
 ) -> NDArray[np.float64]:
-    places_mm, values, known = _profiles(spr, rays, scanned)
+    places_mm, values, known = _profiles(medium, rays, scanned)
     ray, in_tissue = np.arange(len(values)), values > IN_TISSUE
     skin, far_skin = (
         in_tissue.argmax(axis=1),
@@ -121,9 +156,10 @@ def _trace(
 
 
 def _profiles(
-    image: sitk.Image, rays: Rays, scanned: sitk.Image | None
+    medium: Medium, rays: Rays, scanned: sitk.Image | None
 ) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.bool_]]:
     """Return places along the rays, and as [ray, place] the values there and whether they exist."""
+    image = medium.image
     corners = grid.corners_mm(image) - rays.points_mm[:, None]
     reach = np.einsum("rcx,rx->rc", corners, rays.directions) / STEP_MM
     places_mm = STEP_MM * (np.arange(int(reach.min(initial=0)) - 3, reach.max(initial=0) + 3) + 0.5)
@@ -133,12 +169,21 @@ def _profiles(
     shape = np.reshape(image.GetSize()[::-1], (3, 1, 1))
     known = np.asarray((np.abs(indices - (shape - 1) / 2) < shape / 2).all(axis=0))
     if scanned is not None:
-        known[known] = _sample(scanned, indices[:, known], order=0) > 0
+        nearest = np.floor(indices[:, known] + 0.5).astype(int)
+        known[known] = sitk.GetArrayViewFromImage(scanned)[*nearest] > 0
     values = np.zeros(known.shape)
-    values[known] = _sample(image, indices[:, known], order=1)
+    values[known] = _interpolate(medium, indices[:, known])
     return places_mm, values, known
 
 
-def _sample(image: sitk.Image, indices: NDArray[Any], order: int) -> NDArray[Any]:
-    voxels = sitk.GetArrayViewFromImage(image)
-    return np.asarray(ndimage.map_coordinates(voxels, indices, order=order, mode="nearest"))
+def _interpolate(medium: Medium, indices: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Interpolate the stopping power linearly between the eight voxels around each point."""
+    voxels, below = sitk.GetArrayViewFromImage(medium.image), np.floor(indices)
+    z, y, x = (
+        (np.array([low, low + 1], int).clip(0, size - 1) * (stride // voxels.itemsize))
+        for low, size, stride in zip(below, voxels.shape, voxels.strides, strict=True)
+    )
+    values = medium.to_spr(voxels.take(z[:, None, None] + y[:, None] + x))
+    for share in indices - below:
+        values = values[0] + share * (values[1] - values[0])
+    return values

@@ -9,7 +9,7 @@ import SimpleITK as sitk
 
 from sctnode.comparison import criteria
 from sctnode.comparison.ct_series import ImageSeries, describe_pair, differing_patients
-from sctnode.comparison.image_comparison import errors_in_hu
+from sctnode.comparison.image_comparison import errors_in_hu, tally_errors
 from sctnode.comparison.pair import Pair
 from sctnode.comparison.range_error import RangeComparison, share_of_directions_within, spread
 from sctnode.comparison.reporting.plain import plain
@@ -152,7 +152,7 @@ def _compare(aligned: Aligned, request: Request) -> Figures:
     shifts_mm = np.array([beam["shift_mm"] for beam in figures["standard_beams"]], float)
     figures["mean_shift_mm"] = spread(shifts_mm)["mean"]
     if not aligned.is_cone_beam:
-        figures |= errors_in_hu(*pair.values_in(pair.compared))
+        figures |= errors_in_hu(*tally_errors(pair, pair.compared))
     differences = find_differences(pair, aligned.head, request.site.verification.outline_mm)
     if plan:
         figures["given_range_shifters_mm"] = dict(plan.given_shifters_mm)

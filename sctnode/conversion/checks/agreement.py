@@ -17,7 +17,7 @@ from sctnode.imaging.places import Landmarks
 from sctnode.imaging.rays import DIRECTIONS, THROUGH_VAULT
 from sctnode.imaging.registration import SKULL_RADIUS_MM, cranium, register_cts
 from sctnode.physics.calibration import Curve
-from sctnode.physics.tracing import Rays, along, stopping_power
+from sctnode.physics.tracing import Medium, Rays, along
 
 MAX_DEPTH_DIFFERENCE_MM = 3.5
 MIN_BONE_DICE = 0.8
@@ -64,7 +64,7 @@ def measure(
     our_hu, their_hu = map(sitk.GetArrayViewFromImage, pair)
     inwards = -DIRECTIONS[THROUGH_VAULT]
     rays = Rays(np.broadcast_to(centre_mm, inwards.shape), inwards)
-    our_mm, their_mm = (along(stopping_power(ct, curve), rays) for ct in pair)
+    our_mm, their_mm = (along(Medium.of_ct(ct, curve), rays) for ct in pair)
     return Agreement(
         difference_hu=mean_absolute_error(our_hu, their_hu, BODY_ABOVE_HU),
         bone_dice=bone_dice(our_hu, their_hu),

@@ -1,4 +1,4 @@
-"""The fast operations on masks give what scipy and ITK give."""
+"""The fast operations on masks and grids give what scipy and ITK give."""
 
 import itertools
 
@@ -48,3 +48,35 @@ def test_axes_are_put_in_patient_order_as_itk_does(order):
         ordered, expected = grid.in_patient_order(image), sitk.DICOMOrient(image, "LPS")
         assert ordered.IsSameImageGeometryAs(expected)
         np.testing.assert_array_equal(voxels(ordered), voxels(expected))
+
+
+@st.composite
+def images(draw):
+    shape = draw(st.tuples(*[st.integers(1, 30)] * 3))
+    rng = np.random.default_rng(draw(st.integers(0, 999)))
+    image = sitk.GetImageFromArray(rng.uniform(1, 2, shape).astype(np.float32))
+    image.SetSpacing(rng.uniform(0.4, 2, 3))
+    image.SetOrigin(rng.uniform(-5, 5, 3))
+    image.SetDirection(Rotation.from_rotvec([0.1, -0.2, 0.15]).as_matrix().ravel())
+    return image
+
+
+@given(images(), images())
+def test_the_nearest_voxels_and_the_field_of_view_are_those_of_itk(image, other):
+    expected = voxels(sitk.Resample(image, other, interpolator=sitk.sitkNearestNeighbor))
+    picked = grid.resample_mask(image, other)
+    assert picked.IsSameImageGeometryAs(other)
+    np.testing.assert_array_equal(voxels(picked), expected)
+    for transform in None, sitk.Transform():
+        inside = voxels(grid.field_of_view(image, other, transform))
+        np.testing.assert_array_equal(inside, expected > 0)
+
+
+@given(images(), st.floats(1, 6))
+def test_voxels_are_binned_as_itk_does_after_padding(image, up_to_mm):
+    factors = np.clip(up_to_mm // np.array(image.GetSpacing()), 1, image.GetSize()).astype(int)
+    padding = -np.array(image.GetSize()) % factors
+    padded = sitk.ZeroFluxNeumannPad(image, (0, 0, 0), padding.tolist())
+    binned, expected = grid.bin_voxels(image, up_to_mm), sitk.BinShrink(padded, factors.tolist())
+    assert binned.IsSameImageGeometryAs(expected)
+    np.testing.assert_allclose(voxels(binned), voxels(expected), rtol=1e-5)
