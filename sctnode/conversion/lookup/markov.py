@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sctnode.conversion.lookup.atlas import Tissue
+from sctnode.conversion.network.hardware import for_each
 
 COUPLING = 2.0  # The log-odds of a tissue rise by this much if all neighbours have it.
 ROUNDS = 4
@@ -14,14 +15,17 @@ def likeliest_tissues(evidence: Tensor) -> Tensor:
     """Label each voxel, given each tissue's odds at each voxel alone as [tissue, z, y, x]."""
     labels = torch.full(evidence.shape[1:], Tissue.AIR, dtype=torch.uint8)
     is_open = evidence[: Tissue.AIR].amax(dim=0) > 0  # Air that is certain stays air.
-    for start in range(0, len(labels), SLAB):
+
+    def label_slab(start: int) -> None:
         below = min(start, ROUNDS)  # A belief travels one voxel in each round.
         slab = slice(start - below, start + SLAB + ROUNDS)
         if not is_open[slab].any():
-            continue
+            return
         rows, columns = (_around(is_open[slab].any(dim=(0, other))) for other in (2, 1))
         belief = _beliefs(evidence[:, slab, rows, columns])[:, below : below + SLAB]
         labels[start : start + SLAB, rows, columns] = belief.max(dim=0).indices
+
+    for_each(label_slab, range(0, len(labels), SLAB), labels.device)
     return labels
 
 

@@ -16,10 +16,11 @@ from sctnode.conversion.lookup.atlas import Region, Tissue
 from sctnode.conversion.lookup.markov import likeliest_tissues
 from sctnode.conversion.lookup.mixture import Mixture, typical_t1
 from sctnode.conversion.lookup.placement import SURPRISE, Evidence, Placement, posed
+from sctnode.conversion.network.hardware import for_each
 from sctnode.imaging import grid
 from sctnode.imaging.head import slab_axis
 from sctnode.imaging.intensity import SIGNAL_THRESHOLD, TISSUE_THRESHOLD
-from sctnode.imaging.masks import largest_parts
+from sctnode.imaging.masks import dilate, erode, largest_parts
 from sctnode.imaging.outline import fill_cavities
 from sctnode.imaging.rays import mean_above_face_mm
 from sctnode.imaging.registration import NODS_DEGREES
@@ -73,7 +74,8 @@ def segment(
     belief[Tissue.AIR] = 1
     regions = torch.full(head.shape, Region.REST, dtype=torch.uint8)
     above_palate = torch.zeros_like(head)
-    for at in places.split(2**16):  # Parts of this size fit the processor's cache.
+
+    def examine(at: Tensor) -> None:
         mm = _points_mm(t1, at) - centre_mm
         units.flatten(1)[:, at] = scaled = values[:, at] / (shading @ _terms(mm)).exp()
         prior = atlas.sample(atlas.load_prior(), placement.warped(mm)) + SURPRISE
@@ -81,6 +83,8 @@ def segment(
         atlas_mm = placement.affine(mm)
         regions.flatten()[at] = atlas.sample(atlas.load_regions(), atlas_mm, "nearest")[0].byte()
         above_palate.flatten()[at] = atlas_mm[:, 2] > atlas.HARD_PALATE_MM
+
+    for_each(examine, places.split(2**15), places.device)  # Such a part fits the processor's cache.
     tissues = likeliest_tissues(belief)
     for scan, white in zip(units, WHITE_MATTER_UNITS, strict=False):
         median = scan[tissues == Tissue.WHITE_MATTER].nanmedian()
@@ -98,9 +102,8 @@ def _points_mm(image: sitk.Image, places: Tensor) -> Tensor:
 def _mask_head(t1: NDArray[np.float32]) -> tuple[Tensor, Tensor]:
     """Two masks of the head with its cavities: one with some air around it, and one without."""
     tissue = largest_parts(ndimage.uniform_filter(t1, 3) > SIGNAL_THRESHOLD)
-    width = 2 * AIR_MARGIN_MM + 1
-    head = fill_cavities(ndimage.maximum_filter(tissue, width))
-    return torch.from_numpy(head), torch.from_numpy(ndimage.minimum_filter(head, width))
+    head = fill_cavities(dilate(tissue, AIR_MARGIN_MM))
+    return torch.from_numpy(head), torch.from_numpy(erode(head, AIR_MARGIN_MM))
 
 
 def _fit(points_mm: Tensor, values: Tensor, thin: int | None) -> _Fit:

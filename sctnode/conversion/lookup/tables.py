@@ -4,13 +4,13 @@ import itertools
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from scipy import ndimage
-from torch.nn import functional
 
 from sctnode.conversion.lookup.atlas import Region, Tissue
 from sctnode.conversion.lookup.segmentation import Segmentation
+from sctnode.dicom_io.processes import in_threads
+from sctnode.imaging import grid
 
 BIN_UNITS = 10
 T1_BINS, T2_BINS = 400, 120  # The last bin of each takes all that is brighter.
@@ -18,6 +18,7 @@ NO_T2 = T2_BINS  # One more column serves voxels that have no T2.
 SHAPE = len(Tissue), len(Region), T1_BINS, T2_BINS + 1
 BLEND_MM = 7
 SMOOTHINGS = 7
+SLAB = 8  # So many slices fit the processor's cache.
 
 # The kernel has 0.01 / d at distance d, and the remainder at its centre.
 _DISTANCES = np.linalg.norm(list(itertools.product((-1, 0, 1), repeat=3)), axis=1).reshape(3, 3, 3)
@@ -35,24 +36,39 @@ def bins(units: NDArray[np.float32]) -> NDArray[np.int32]:
 def look_up(tables: NDArray[Any], head: Segmentation) -> NDArray[np.float32]:
     """HU, with each region's table weighted by that region's share of the neighbourhood."""
     cells = bins(head.units) + head.tissues * np.int32(np.prod(SHAPE[2:]))
+
+    def weighted_hu(number: int) -> tuple[tuple[slice, ...], NDArray[np.float32]]:
+        box = grid.box_around(inside := head.regions == number, BLEND_MM)
+        share = ndimage.uniform_filter(inside[box], BLEND_MM, np.float32)
+        return box, share * tables[:, number].take(cells[box])
+
     hu = np.zeros(cells.shape, np.float32)
-    for number, box in enumerate(ndimage.find_objects(head.regions + 1)):
-        if box:
-            box = tuple(slice(max(s.start - BLEND_MM, 0), s.stop + BLEND_MM) for s in box)
-            share = ndimage.uniform_filter(head.regions[box] == number, BLEND_MM, np.float32)
-            hu[box] += share * tables[:, number].ravel()[cells[box]]
-    return smooth(hu, keep=head.tissues == Tissue.BONE)
+    for box, part in in_threads(weighted_hu, [r for r in Region if r.value in head.regions]):
+        hu[box] += part
+    return smooth(hu, keep=head.tissues == Tissue.BONE.value)
 
 
 def smooth(hu: NDArray[np.float32], keep: NDArray[np.bool_]) -> NDArray[np.float32]:
-    """Smooth all but `keep`. Working in parts that fit the cache is faster than scipy."""
-    result, kept = torch.tensor(hu), torch.from_numpy(keep)
+    """Smooth all but `keep`."""
     for _ in range(SMOOTHINGS):
-        before = functional.pad(result[None], (1,) * 6, "replicate")[0]
-        cubes = before.unfold(0, 3, 1).unfold(1, 3, 1).unfold(2, 3, 1)
-        for part, cube, stays in zip(result.split(4), cubes.split(4), kept.split(4), strict=True):
-            mean = torch.zeros_like(part)
-            for place, weight in np.ndenumerate(KERNEL):
-                mean.add_(cube[..., *place], alpha=weight)
-            torch.where(stays, part, mean, out=part)
-    return result.numpy()
+        hu = _smoothed_once(hu, keep)
+    return hu
+
+
+def _smoothed_once(hu: NDArray[np.float32], keep: NDArray[np.bool_]) -> NDArray[np.float32]:
+    """The kernel's symmetry spares over half of the additions that scipy would make."""
+    centre, face, edge, corner = KERNEL[(1, 1, 1, 0), (1, 1, 0, 0), (1, 0, 0, 0)].tolist()
+    padded, result = np.pad(hu, 1, "edge"), np.empty_like(hu)
+
+    def smooth_slab(first: int) -> None:
+        part, slab = padded[first : first + SLAB + 2], slice(first, first + SLAB)
+        own, beside = part[:, 1:-1, 1:-1], part[..., :-2] + part[..., 2:]
+        nearest = beside[:, 1:-1] + part[:, :-2, 1:-1] + part[:, 2:, 1:-1]
+        diagonal = beside[:, :-2] + beside[:, 2:]
+        to_own_slice = centre * own + face * nearest + edge * diagonal
+        to_next_slice = face * own + edge * nearest + corner * diagonal
+        mean = to_own_slice[1:-1] + to_next_slice[:-2] + to_next_slice[2:]
+        result[slab] = np.where(keep[slab], hu[slab], mean)
+
+    in_threads(smooth_slab, range(0, len(hu), SLAB))
+    return result
