@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 import sctnode as api
 from sctnode.config.errors import SctError, SettingsError
+from sctnode.conversion.network.hardware import ProductsInFloat32
 from sctnode.conversion.network.model_file import SHIPPED_MODEL, load_model, save_model
 from sctnode.conversion.network.slice_network import SliceNet
 from sctnode.imaging.intensity import normalise
@@ -275,3 +276,12 @@ def test_training_on_a_gpu_learns(pairs, tmp_path):
     first, *_, last = train([pairs], tmp_path, options, lambda s: devices.add(s.device.type))
     assert devices == {"cuda"}
     assert last["loss"] < first["loss"]
+
+
+def test_products_by_way_of_float32_are_those_of_bfloat16():
+    torch.manual_seed(0)
+    first, second = torch.randn(2, 16, 16).bfloat16()
+    expected = torch.addmm(first, first @ second, second, beta=2, alpha=3)
+    with ProductsInFloat32():
+        product = torch.addmm(first, first @ second, second, beta=2, alpha=3)
+    torch.testing.assert_close(product, expected, rtol=0.02, atol=0.5)

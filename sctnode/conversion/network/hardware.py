@@ -5,9 +5,10 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 Item = TypeVar("Item")
 
@@ -25,6 +26,17 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 
 def mixed_precision(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=has_fast_bfloat16(device))
+
+
+class ProductsInFloat32(TorchFunctionMode):
+    """Multiplies bfloat16 matrices by way of float32. Emulating bfloat16 is ten times slower."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in (torch.Tensor.matmul, torch.addmm):
+            return function(*(matrix.float() for matrix in args), **kwargs or {}).to(args[0].dtype)
+        return function(*args, **kwargs or {})
 
 
 def for_each(action: Callable[[Item], None], items: Iterable[Item], device: torch.device) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.optim import AdamW, Muon, Optimizer
 
+from sctnode.conversion.network.hardware import ProductsInFloat32, has_fast_bfloat16
 from sctnode.conversion.network.slice_network import SliceNet, SliceOutput
 from sctnode.training.augmentation.sampling import random_crop
 from sctnode.training.data.cases import Pair, Truth
@@ -93,9 +95,11 @@ class SliceRecipe:
             matrix.grad = _as_matrix(kernel.grad)
         steps = self.options.total_steps
         rising, falling = step / min(WARM_UP_STEPS, steps / 10), 1.5 * (1 - (step - 1) / steps)
-        for optimiser in self.optimisers:
-            optimiser.param_groups[0]["lr"] = self.peak_rate * min(rising, 1, falling)
-            optimiser.step()
+        # Muon computes in bfloat16, whatever the hardware.
+        with nullcontext() if has_fast_bfloat16(matrix.device) else ProductsInFloat32():
+            for optimiser in self.optimisers:
+                optimiser.param_groups[0]["lr"] = self.peak_rate * min(rising, 1, falling)
+                optimiser.step()
 
 
 def _as_matrix(kernel: Tensor) -> Tensor:
