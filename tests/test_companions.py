@@ -175,14 +175,14 @@ def test_pyradplan_imports_ct_and_structures_and_plans_on_them(folder, ct, tmp_p
     target = rad.cst.create_voi(name="target", voi_type="TARGET", mask=mask, ct_image=image)
     target.objectives = [rad.optimization.objectives.SquaredDeviation(d_ref=60, priority=100)]
     structures = rad.StructureSet(vois=[target, external], ct_image=image)
-    beams = {"gantry_angles": [90], "couch_angles": [0], "bixel_width": 6}
+    beams = {"gantry_angles": [90], "couch_angles": [0], "bixel_width": 4}
     plan = rad.IonPlan(radiation_mode="protons", prop_stf=beams, prop_opt={"solver": "scipy"})
     steering = rad.generate_stf(image, structures, plan)
     influence = rad.calc_dose_influence(image, structures, steering, plan)
     weights = rad.fluence_optimization(image, structures, steering, influence, plan).fluence
     dose = voxels(influence.compute_result_ct_grid(weights)["physical_dose"].values)
     in_target = dose[voxels(mask) > 0]
-    assert in_target.std() < 0.15 * in_target.mean()
+    assert in_target.std() < 0.08 * in_target.mean()
     assert dose[z + 10, y + 10, x - 20] < 0.02 * in_target.mean()  # behind it
 
 
