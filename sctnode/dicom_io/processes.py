@@ -26,11 +26,6 @@ def in_threads(
         return list(pool.map(function, items))
 
 
-def at_once(*actions: Callable[[], Result]) -> list[Result]:
-    """Run the actions in threads, and return their results in order."""
-    return in_threads(lambda action: action(), actions)
-
-
 def in_processes(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
     """Work like `map`, and raise BrokenProcessPool if a child dies.
 

@@ -193,7 +193,12 @@ def resample_mask(
 
     # Between parallel grids, numpy picks whole rows and slices, which is several times faster.
     voxels = sitk.GetArrayViewFromImage(mask)
-    z, y, x = (np.floor(line + 0.500001).astype(int) for line in _indices_along_axes(mask, grid))
+    first = indices_xyz(mask, np.array(grid.GetOrigin())) + 0.500001  # A tie goes up, as in ITK.
+    steps = np.divide(grid.GetSpacing(), mask.GetSpacing())
+    x, y, z = (
+        np.floor(first[axis] + steps[axis] * np.arange(count)).astype(int)
+        for axis, count in enumerate(grid.GetSize())
+    )
 
     def nearest(slab: slice) -> NDArray[Any]:
         part = voxels
@@ -203,13 +208,6 @@ def resample_mask(
         return part
 
     return from_slabs(nearest, grid)
-
-
-def _indices_along_axes(image: sitk.Image, parallel: sitk.Image) -> list[NDArray[np.float64]]:
-    """Return where the planes of a parallel grid lie in the image, for z, y and x."""
-    first = indices_xyz(image, np.array(parallel.GetOrigin()))
-    steps = np.divide(parallel.GetSpacing(), image.GetSpacing())
-    return [first[axis] + steps[axis] * np.arange(parallel.GetSize()[axis]) for axis in (2, 1, 0)]
 
 
 def field_of_view(

@@ -1,8 +1,8 @@
 """Growing masks and dropping their specks, on plain arrays."""
 
 import numpy as np
+import SimpleITK as sitk
 from numpy.typing import ArrayLike, NDArray
-from scipy import ndimage
 
 from sctnode.imaging.intensity import AIR_HU
 
@@ -30,7 +30,8 @@ def erode(mask: NDArray[np.bool_], by_voxels: ArrayLike = 1) -> NDArray[np.bool_
 
 def largest_parts(mask: NDArray[np.bool_], least_share: float = 0.01) -> NDArray[np.bool_]:
     """Drop the specks: connected parts under this share of the largest."""
-    parts, _ = ndimage.label(mask)
+    labelled = sitk.ConnectedComponent(sitk.GetImageFromArray(mask.view(np.uint8)))
+    parts = sitk.GetArrayViewFromImage(labelled)
     # Counting runs of voxels along the rows is much faster than counting single ones.
     starts = np.flatnonzero(np.append(True, parts.ravel()[1:] != parts.ravel()[:-1]))
     part_of_run, lengths = parts.ravel()[starts], np.diff(starts, append=parts.size)

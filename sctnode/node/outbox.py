@@ -7,7 +7,7 @@ from pathlib import Path
 from sctnode.dicom_io.reading.files import read_header
 from sctnode.node.queue.deliveries import OutboxFile
 
-_SERIES_UID_TAG = 0x0020000E
+_UID_TAGS = [0x00080016, 0x00080018, 0x0020000E]  # These name the class, instance and series.
 
 
 def list_outbox_folder(folder: Path) -> list[OutboxFile]:
@@ -15,7 +15,7 @@ def list_outbox_folder(folder: Path) -> list[OutboxFile]:
     files = []
     for path in sorted(folder.iterdir()):
         content = path.read_bytes()
-        header = read_header(content, last_tag=_SERIES_UID_TAG).dataset
+        header = read_header(content, last_tag=_UID_TAGS[-1], only=_UID_TAGS).dataset
         uids = header.SOPClassUID, header.SOPInstanceUID, header.SeriesInstanceUID
         files.append(OutboxFile(path.name, hashlib.sha256(content).hexdigest(), *map(str, uids)))
     return files

@@ -12,6 +12,7 @@ from sctnode.conversion.network.model_file import SHIPPED_MODEL
 from sctnode.imaging import grid
 from sctnode.imaging.head import slab_axis
 from sctnode.imaging.intensity import AIR_HU
+from sctnode.imaging.masks import clean_air
 from sctnode.imaging.network_input import blank_voxels, network_input
 
 
@@ -41,6 +42,7 @@ class Generator(LoadedModel):
         fine = network_input(mr, self._network.voxel_mm)
         slab_plane = None if thin is None else 2 - thin
         hu, *rest = self.convert(sitk.GetArrayFromImage(fine), slab_plane, uncertainty)
+        hu = clean_air(hu)
         if thin is None:
             hu[blank_voxels(mr, fine)] = AIR_HU
         return Prediction(*(grid.image_like(voxels, fine) for voxels in (hu, *rest)))

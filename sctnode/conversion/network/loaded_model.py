@@ -17,7 +17,6 @@ from sctnode.conversion.network.model_file import SHIPPED_MODEL, load_model
 from sctnode.conversion.network.prediction import predict
 from sctnode.conversion.network.slice_network import SliceNet
 from sctnode.conversion.network.tiles import tiles_at_once
-from sctnode.imaging.masks import clean_air
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -95,5 +94,4 @@ class LoadedModel:
                 made = predict(self._network, volume, slab_plane, uncertainty, self._tiles_at_once)
             return [result.cpu().numpy() for result in made]
 
-        hu, *rest = self._with_fallback(on_device)
-        return [clean_air(hu), *rest]
+        return self._with_fallback(on_device)
