@@ -12,7 +12,7 @@ demo: $(READY)
 # Three processes fill two cores, as tests wait for their peers.
 test: $(READY)
 	OMP_NUM_THREADS=1 ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS=1 \
-	$(BIN)/pytest --numprocesses=3 --dist=loadfile $(PYTEST_OPTIONS)
+	$(BIN)/pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder $(PYTEST_OPTIONS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -45,4 +45,5 @@ model: $(READY)
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,dose]'
+	$(BIN)/python -m compileall -q sctnode
 	touch $@

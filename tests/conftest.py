@@ -10,6 +10,9 @@ from sctnode.dicom_io.memory import reuse_freed_memory
 from sctnode.training.simulation.demo_head import simulated_head, write_mr_series
 from support import sctnode
 
+SLOW_FILES = {"checks", "cli", "commissioning", "lookup", "node", "prepare", "resilience"}
+SLOW_FILES |= {"companions", "faults", "node_verification", "surgery", "training", "verification"}
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 settings.load_profile("seeded")
 reuse_freed_memory()
@@ -18,6 +21,11 @@ gc.set_threshold(100_000)  # The commands do both too, as it makes them faster.
 
 def pytest_addoption(parser):
     parser.addoption("--fail-on-skip", action="store_true", help="allow only CUDA tests to skip")
+
+
+def pytest_collection_modifyitems(items):
+    """The quick files come last, so that no process is still busy long after the others."""
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOW_FILES)
 
 
 @pytest.hookimpl(wrapper=True)

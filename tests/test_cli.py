@@ -65,14 +65,23 @@ def test_a_cut_volume_converts_once_accepted_and_says_so(head, tmp_path):
     assert dciodvfy_errors(first) == []
 
 
-def test_nifti_output_is_the_same_ct(head_series, ct_series, tmp_path):
-    result = sctnode("convert", head_series, tmp_path / "ct.nii.gz", "--json")
+def test_nifti_output_is_the_same_ct_with_its_uncertainty(head_series, ct_series, tmp_path):
+    option = "--uncertainty", tmp_path / "uncertainty.nii.gz"
+    result = sctnode("convert", head_series, tmp_path / "ct.nii.gz", "--json", *option)
     (entry,) = json.loads(result.stdout)
     assert (entry["sequence"], entry["verdict"]) == ("T1", "convert")
     assert entry["series_uid"] == pydicom.dcmread(head_series / "MR0001.dcm").SeriesInstanceUID
     nifti, dicom = sitk.ReadImage(tmp_path / "ct.nii.gz"), read_ct(ct_series)
     assert nifti.IsSameImageGeometryAs(dicom, 1e-3, 1e-6)
     np.testing.assert_array_equal(voxels(nifti), voxels(dicom))
+
+    uncertainty = sitk.ReadImage(option[1])
+    assert uncertainty.IsSameImageGeometryAs(nifti)
+    in_bone, in_brain = (
+        np.median(voxels(uncertainty)[abs(voxels(nifti) - hu) < 10]) for hu in (700, 30)
+    )
+    assert in_bone > 5 * in_brain > 0
+    assert sctnode("convert", head_series, tmp_path / "other", *option).returncode == 2
 
 
 def test_inspect_lists_a_ct_counts_stray_files_and_prints_no_control_codes(ct_series, tmp_path):

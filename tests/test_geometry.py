@@ -15,7 +15,9 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from sctnode.config.settings import Identity, SiteSettings
+from sctnode.conversion.network.generator import Generator
 from sctnode.conversion.pipeline import Pipeline
+from sctnode.conversion.policy import Policy
 from sctnode.conversion.selection.inspection import inspect
 from sctnode.dicom_io.writing.series import write_series
 from sctnode.imaging import grid
@@ -47,8 +49,12 @@ def head_with_lump():
 
 
 @pytest.mark.parametrize("name", ORIENTATIONS)
-def test_a_lump_on_the_left_forehead_stays_there(name, head_with_lump, tmp_path):
+def test_a_lump_on_the_left_forehead_stays_there(name, head_with_lump, tmp_path, monkeypatch):
     mr, origin, body_mm, skin = head_with_lump
+    accepted = []
+    if name != "oblique":  # The network always gets an axial grid, so one orientation tests it.
+        monkeypatch.setattr(Generator, "convert", lambda _, mr, *__: [1000 * mr.clip(max=1) - 1000])
+        accepted = ["skull", "skull-defect"]
 
     def sample(points):
         return ndimage.map_coordinates(mr, np.moveaxis(points - origin, -1, 0)[::-1], order=1)
@@ -58,7 +64,7 @@ def test_a_lump_on_the_left_forehead_stays_there(name, head_with_lump, tmp_path)
     write_scan(
         tmp_path / "mr", sample, ORIENTATIONS[name], shape, spacing_mm, PatientPosition=position
     )
-    outcome = Pipeline(SiteSettings()).convert([tmp_path / "mr"])
+    outcome = Pipeline(SiteSettings()).convert([tmp_path / "mr"], Policy(accept=accepted))
     assert outcome.ct, outcome.reason
     outcome.ct.write_dicom(tmp_path / "ct", Identity(), ExplicitVRLittleEndian)
 

@@ -2,22 +2,21 @@
 
 import json
 
-import numpy as np
 import pytest
-import SimpleITK as sitk
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from clinic import Clinic
+from clinic import SMALL_HEAD_CHECKS, Clinic
 from sctnode.config.errors import SctError
 from sctnode.config.settings import CtSettings, SiteSettings
 from sctnode.conversion.network.generator import Generator
 from sctnode.conversion.network.model_file import SHIPPED_MODEL, load_model, save_model
 from sctnode.conversion.network.slice_network import SliceNet
 from sctnode.conversion.pipeline import Pipeline
+from sctnode.conversion.policy import Policy
 from sctnode.imaging.head import standard_image
-from support import read_ct, sctnode, voxels
+from support import sctnode
 
 
 def site_model(path, sequences=("T1",)):
@@ -88,11 +87,12 @@ def test_the_node_refuses_to_start_with_a_damaged_model(tmp_path):
     assert "site.safetensors is damaged" in result.stderr
 
 
-def test_a_running_pipeline_keeps_its_model_and_records_it(head_series, tmp_path):
+def test_a_running_pipeline_keeps_its_model_and_records_it(small_series, tmp_path):
     path = site_model(tmp_path / "site.safetensors")
     sha256, pipeline = load_model(path).sha256, Pipeline(SiteSettings(ct=CtSettings(model=path)))
     save_model(SliceNet((8, 16)), path, {"sequences": ["T1"]})
-    assert pipeline.convert([head_series]).ct.provenance.model_sha256 == sha256
+    outcome = pipeline.convert([small_series], Policy(accept=SMALL_HEAD_CHECKS))
+    assert outcome.ct.provenance.model_sha256 == sha256
     assert Pipeline(SiteSettings(ct=CtSettings(model=path))).methods.network.model_sha256 != sha256
 
 
@@ -102,22 +102,3 @@ def test_a_sequence_that_a_model_never_saw_is_held(head_series, tmp_path):
     assert result.returncode == 3
     assert "[sequence] The sequence is T1" in result.stderr
     assert "the model knows: T2." in result.stderr
-
-
-def test_convert_writes_the_uncertainty_on_the_grid_of_the_ct(head_series, ct_series, tmp_path):
-    uncertainty_file = tmp_path / "uncertainty.nii.gz"
-    assert (
-        sctnode(
-            "convert", head_series, tmp_path / "ct", "--uncertainty", uncertainty_file
-        ).returncode
-        == 0
-    )
-    ct, uncertainty = read_ct(tmp_path / "ct"), sitk.ReadImage(uncertainty_file)
-    np.testing.assert_array_equal(voxels(ct), voxels(read_ct(ct_series)))
-    np.testing.assert_allclose(uncertainty.GetOrigin(), ct.GetOrigin(), atol=1e-3)
-    in_bone, in_brain = (
-        np.median(voxels(uncertainty)[abs(voxels(ct) - hu) < 10]) for hu in (700, 30)
-    )
-    assert in_bone > 5 * in_brain > 0
-    again = sctnode("convert", head_series, tmp_path / "other", "--uncertainty", uncertainty_file)
-    assert again.returncode == 2

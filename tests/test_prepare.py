@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from pydicom import uid
 from sctnode.conversion.network.model_file import SHIPPED_MODEL, load_model
 from sctnode.evaluation.patients import find_patient
 from sctnode.imaging.grid import image_like
-from sctnode.training.data.cases import read_cases
+from sctnode.training.data.cases import read_cases, write_cases
 from sctnode.training.data.prepare import PrepareOptions, prepare
 from sctnode.training.simulation.demo_head import write_mr_series
 from site_data import moved, rigid, save_patient, simulated
@@ -59,6 +60,12 @@ def test_a_patients_scans_share_one_split(prepared):
     assert used["dicom", "T1"] == used["dicom", "T2"] != used["synthrad", "T1"]
 
 
+def middle_slices(case):
+    """These validate much faster than a whole head."""
+    ct, mask, brain, mr = (a[120:128] for a in (case.ct, case.mask, case.brain, case.scans[0][1]))
+    return replace(case, ct=ct, mask=mask, brain=brain, scans=[(case.scans[0][0], mr)])
+
+
 def test_the_file_has_each_ct_on_its_mr_and_names_nobody(prepared, tmp_path):
     path = prepared[0] / "pairs.safetensors"
     cases = read_cases([path]).cases
@@ -70,7 +77,8 @@ def test_the_file_has_each_ct_on_its_mr_and_names_nobody(prepared, tmp_path):
         assert case.mask[ct > 300].float().mean() > 0.97
     with path.open("rb") as file:
         assert not {b"synthrad", b"SIMULATED"} & set(file.read(10_000).split(b'"'))
-    result = sctnode("train", prepared[0], tmp_path, "--fine-tune", "--steps", 2)
+    write_cases(tmp_path / "pairs.safetensors", map(middle_slices, cases))
+    result = sctnode("train", tmp_path / "pairs.safetensors", tmp_path, "--fine-tune", "--steps", 2)
     assert result.returncode == 0, result.stderr
     known = set(load_model(tmp_path / "model.safetensors").training["patients"])
     assert known > set(load_model(SHIPPED_MODEL).training["patients"])
