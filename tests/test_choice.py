@@ -189,6 +189,6 @@ def test_a_second_scan_that_cannot_be_registered_is_a_finding(study, monkeypatch
     monkeypatch.setattr(agreement, "register_cts", fail)
     pipeline, paths = Pipeline(SiteSettings()), [study / "2", study / "3"]
     conversion = pipeline.methods.by_network(inspect(paths[1:]).scans[0].image, uncertainty=True)
-    monkeypatch.setattr(pipeline.methods, "by_network", lambda *_, **__: conversion)
+    monkeypatch.setattr(pipeline.methods, "by_network", lambda mr, **_: conversion._replace(mr=mr))
     assert "[agreement] The scan could not be compared" in pipeline.convert(paths).reason
     assert pipeline.convert(paths, Policy(accept=["agreement"])).ct

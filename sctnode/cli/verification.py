@@ -64,7 +64,7 @@ def verify(
     if report:
         output.require_unused(report)
     site = with_curve(site_settings(config), calibration)
-    with output.progress("Verifying"):
+    with output.heavy_work("Verifying", needs_mb=500):
         from sctnode.comparison.ct_series import find_ct
         from sctnode.comparison.verification.verify import Request, header_mismatch, verify_series
         from sctnode.dicom_io.rt.plan import read_plan
