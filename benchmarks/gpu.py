@@ -91,7 +91,7 @@ def median_seconds(action, limit_seconds):
 
 
 def time_whole_head(mr, published, device, small):
-    """Both times include the copies to the device and back. Resampling is not included."""
+    """Both times include the copies to the device and back, but not the steps in ITK."""
     model, published = on_device(SHIPPED_MODEL, device), copy.deepcopy(published).to(device)
     volume = torch.rand(1, 1, *(published.patch if small else PUBLISHED_VOLUME))
     limit = 0 if small else TIMING_SECONDS
