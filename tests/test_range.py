@@ -276,3 +276,15 @@ def test_the_head_phantom_with_a_denser_skull_through_the_command(real_rt, tmp_p
         # The curve rises by 0.086 over 200 HU of bone, and the protons stop in water.
         assert row["shift_mm"] == pytest.approx(-0.086 * bone_mm, abs=0.2)
         assert row["shift_mm"] < -0.3
+
+
+@pytest.mark.parametrize("pixel_type", [sitk.sitkInt16, sitk.sitkFloat32, sitk.sitkFloat64])
+def test_a_scanners_padding_is_air_in_any_type_of_voxel(pixel_type, ct):
+    whole_hu = sitk.Round(sitk.Clamp(ct, lowerBound=-1000))
+    padded = sitk.Cast(whole_hu, pixel_type) + 0
+    padded[:4, :4] = -3024
+    pair = align(padded, sitk.Image(padded), register=False)
+    for image in pair.ct, pair.sct:
+        assert voxels(image).min() == pytest.approx(-1000)
+        expected = grid.resample(whole_hu, image, outside=-1000)
+        np.testing.assert_allclose(voxels(image), voxels(expected), atol=0.01)
