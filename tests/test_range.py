@@ -281,7 +281,7 @@ def test_the_head_phantom_with_a_denser_skull_through_the_command(real_rt, tmp_p
 @pytest.mark.parametrize("pixel_type", [sitk.sitkInt16, sitk.sitkFloat32, sitk.sitkFloat64])
 def test_a_scanners_padding_is_air_in_any_type_of_voxel(pixel_type, ct):
     whole_hu = sitk.Round(sitk.Clamp(ct, lowerBound=-1000))
-    padded = sitk.Cast(whole_hu, pixel_type) + 0
+    padded = sitk.Cast(whole_hu, pixel_type)
     padded[:4, :4] = -3024
     pair = align(padded, sitk.Image(padded), register=False)
     for image in pair.ct, pair.sct:
